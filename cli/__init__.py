@@ -1,0 +1,1 @@
+"""The `ef21` command."""

@@ -1,0 +1,15 @@
+"""The stated limits. Each is checked before memory is allocated for what it bounds."""
+
+MAX_WORKERS = 1024
+MAX_SIMULATED_WORKERS = 1_000_000
+MAX_NAME_LENGTH = 64
+MAX_TENSORS = 100_000
+
+MAX_MODEL_ENTRIES = (1 << 32) - 1
+"""Sparse indices are 32 bits wide."""
+
+MAX_MESSAGE_BYTES = (1 << 31) - 1
+"""Protobuf's own limit. A model's weights travel in slices, so it bounds only one update."""
+
+MAX_CONTROL_BYTES = 32 << 20
+"""Any message that holds no tensors."""

@@ -1,0 +1,60 @@
+"""What a compressor returns: the three standard shapes of a compressed vector.
+
+Payloads live on the host and are never changed once made. Each stands for exact float32 numbers,
+so that whoever adds it to a vector, on any device, gets the same bits.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """The numbers float32(code) · scale."""
+
+    codes: NDArray[Any]
+    """One dimension of int8, int16 or float32."""
+    scale: float = 1.0
+    """Representable in float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """`values` at offset + `indices`, and zero elsewhere."""
+
+    offset: int
+    indices: NDArray[np.uint32]
+    """Strictly increasing."""
+    values: Values
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """`values` from `offset` on."""
+
+    offset: int
+    values: Values
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """The row-major matrix scale · Σₖ leftₖ·rightₖᵀ from `offset` on, summed in order of k."""
+
+    offset: int
+    rows: int
+    columns: int
+    values: Values
+    """The codes of every leftₖ (`rows` each), then of every rightₖ (`columns` each)."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.values.codes) // (self.rows + self.columns)
+
+
+Part: TypeAlias = Sparse | Dense | Factors
+
+Payload: TypeAlias = tuple[Part, ...]
+"""The sum of its parts, added in order. They may overlap; no parts means zero."""

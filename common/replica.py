@@ -1,0 +1,97 @@
+"""The state that the master and every worker hold with the same bits, and the step rules."""
+
+import zlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ef21.common import kernels
+from ef21.common.layout import Layout
+from ef21.common.payload import Payload
+from ef21.common.settings.job import StepSettings
+
+_CHECKSUM_BLOCK = 1 << 22
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A change in ĝ: each payload times its weight, added in order."""
+
+    terms: tuple[tuple[float, Payload], ...] = ()
+    from_zero: bool = False
+    """ĝ is cleared first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The scalars of x = keep·x − rate·direction, one of each per parameter group.
+
+    The master computes them once and they travel as float32, because `pow` and a norm's sum
+    round differently from one machine to the next.
+    """
+
+    rates: tuple[float, ...]
+    keeps: tuple[float, ...]
+    correction: float = 0.0
+    """1 / (1 − βᵗ), for the Adam-like rule."""
+
+
+class Replica:
+    """x, the broadcast estimate ĝ and the step rule's state."""
+
+    def __init__(self, layout: Layout, settings: StepSettings, x: Tensor) -> None:
+        self.layout = layout
+        self.settings = settings
+        self.x = x
+        self.estimate = torch.zeros_like(x)
+        self.second_moment = torch.zeros_like(x) if settings.rule == "adamw" else None
+
+    def vectors(self) -> dict[str, Tensor]:
+        """The whole state, by the names it has on the wire and on disk."""
+        vectors = {"x": self.x, "estimate": self.estimate}
+        if self.second_moment is not None:
+            vectors["second_moment"] = self.second_moment
+        return vectors
+
+    def absorb(self, change: Change) -> None:
+        if change.from_zero:
+            self.estimate.zero_()
+        for weight, payload in change.terms:
+            kernels.add(self.estimate, payload, weight)
+
+    def plan(
+        self, number: int, sizes: list[float], decays: list[float], *, carried: bool = False
+    ) -> Step:
+        """Fix the scalars of step `number`, counted from 1, once ĝ is up to date.
+
+        Weight decay is decoupled under every rule. With `carried`, ĝ already holds the step size.
+        """
+        rates = [1.0] * len(sizes) if carried else sizes
+        correction = 0.0
+        if self.settings.rule == "normalized":
+            norm = kernels.norm(self.estimate)
+            rates = [rate / norm if norm > 1e-30 else 0.0 for rate in rates]
+        elif self.settings.rule == "adamw":
+            correction = 1 / (1 - self.settings.beta**number)
+        keeps = [1 - size * decay for size, decay in zip(sizes, decays, strict=True)]
+        return Step(tuple(rates), tuple(keeps), correction)
+
+    def descend(self, step: Step) -> None:
+        """Move x along ĝ, or along ĝ / (√(m·correction) + ε) with m = β·m + (1−β)·ĝ²."""
+        whole = len(self.layout.group_spans) == 1
+        for group, start, end in self.layout.group_spans:
+            x, estimate, *moment = (v if whole else v[start:end] for v in self.vectors().values())
+            rate, keep = step.rates[group], step.keeps[group]
+            if moment:
+                beta, epsilon = self.settings.beta, self.settings.epsilon
+                kernels.adam(x, estimate, moment[0], rate, keep, beta, step.correction, epsilon)
+            else:
+                kernels.descend(x, estimate, rate, keep)
+
+    def checksum(self) -> int:
+        """The CRC-32 of x. Drift in the other vectors reaches x within a round."""
+        crc = 0
+        for block in self.x.split(_CHECKSUM_BLOCK):
+            crc = zlib.crc32(block.cpu().numpy().data, crc)
+        return crc

@@ -1,0 +1,1 @@
+"""Job settings: their schema, their sources and their defaults."""

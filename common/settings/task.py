@@ -1,0 +1,29 @@
+"""The [task] table: what the built-in worker and the simulator train."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from ef21.common.settings.section import Section
+
+
+class TaskSettings(Section):
+    model: Literal["logistic", "mlp", "cnn", "resnet18", "gpt", "quadratic", "counterexample"] = "mlp"
+    split: str = "label"
+    batch: int = Field(32, ge=1, le=1 << 20)
+    init_batch: int | None = Field(None, ge=1, le=1 << 20)
+    """The paper's B_init, for `method.init = "gradient"`. Defaults to `batch`."""
+    evaluate_every: int | None = Field(None, ge=1)
+    """Rounds between evaluations. Defaults to a tenth of the run."""
+    label: str = "label"
+    """The label column of a CSV or TSV file."""
+    regularization: float = Field(0.001, ge=0)
+    """λ of the logistic regression's nonconvex penalty."""
+    dimension: int = Field(1000, ge=2, le=1 << 24)
+    """d of the quadratics."""
+    convexity: float = Field(0.01, gt=0)
+    """λ of the quadratics: the least eigenvalue of their mean."""
+    dissimilarity: float = Field(1.0, ge=0)
+    """The scale of the differences between the workers' quadratics."""
+    noise: float | None = Field(None, ge=0)
+    """σ of the synthetic problems. Defaults to the paper's."""

@@ -1,0 +1,1 @@
+"""Built-in models and data readers, the simulator, tuning and the paper's figures."""

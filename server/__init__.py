@@ -1,0 +1,1 @@
+"""The master: a pure coordinator inside a thin gRPC shell."""

@@ -1,0 +1,1 @@
+"""Train one PyTorch model across slow links with EF21-SGDM."""

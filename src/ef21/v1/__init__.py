@@ -1,0 +1,1 @@
+"""Generated from protos/ef21/v1 by protos/generate."""

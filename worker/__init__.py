@@ -1,0 +1,1 @@
+"""The worker: a torch optimizer and its link to the master."""
