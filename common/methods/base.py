@@ -50,6 +50,7 @@ class Method(ABC):
     """The master adds the mean message to g. Otherwise the mean message replaces g."""
     carries_step: ClassVar[bool] = False
     """Messages already hold the factor γ, so the master steps by 1."""
+    compresses: ClassVar[bool] = True
     needs_previous_gradient: ClassVar[bool] = False
     simulator_only: ClassVar[bool] = False
 

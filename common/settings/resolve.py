@@ -1,0 +1,137 @@
+"""From what a user states to a whole job: defaults, presets and the checks across keys."""
+
+import difflib
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from ef21.common import compressors, methods
+from ef21.common.errors import InputError
+from ef21.common.settings.choices import Choices, flatten
+from ef21.common.settings.job import Job
+from ef21.common.settings.section import Section
+
+LOSSLESS_DOWNLINKS = ("exact", "dense")
+
+_TOP_K: Choices = {"rounds": 500, "method.uplink": "topk:1%"}
+_NETWORK: Choices = {"rounds": 2000, "step.schedule": "linear", "step.warmup": 50}
+_BUILT_IN_DEFAULTS: dict[str, Choices] = {
+    "mlp": _TOP_K,
+    "logistic": _TOP_K | {"step.size": 0.125},
+    "cnn": _NETWORK,
+    "resnet18": _NETWORK | {"step.size": 0.1},
+    "gpt": _NETWORK | {"step.rule": "adamw", "step.size": 0.001, "task.split": "iid"},
+    "quadratic": {"rounds": 8000, "method.uplink": "topk:2", "step.size": 0.125, "task.batch": 1},
+    "counterexample": {
+        "rounds": 10_000,
+        "method.uplink": "topk:1",
+        "method.eta": 0.001,
+        "step.size": 0.001,
+        "task.batch": 1,
+    },
+}
+_PAPER: Choices = {"method.init": "gradient", "method.value_bits": 32, "method.downlink": "exact"}
+
+
+def _keys(section: type[Section], prefix: str = "") -> list[str]:
+    keys: list[str] = []
+    for name, field in section.model_fields.items():
+        inner = type(field.default)
+        keys += _keys(inner, f"{name}.") if issubclass(inner, Section) else [prefix + name]
+    return keys
+
+
+KEYS = _keys(Job)
+
+
+def resolve(choices: Choices, *, built_in: bool) -> Job:
+    """Fill in the defaults, which differ between a built-in task and a user's own loop."""
+    stated = validate(choices)
+    defaults = dict(_BUILT_IN_DEFAULTS[stated.task.model]) if built_in else {}
+    if stated.preset == "paper":
+        defaults = {k: v for k, v in defaults.items() if k not in ("step.schedule", "step.warmup")}
+        defaults |= _PAPER | {"method.uplink": defaults.get("method.uplink", "topk:1%")}
+    if not methods.lookup(stated.method.name).compresses:
+        defaults["method.uplink"] = "dense"
+    job = validate(defaults | choices)
+    _check_combination(job)
+    return job
+
+
+def validate(choices: Choices) -> Job:
+    """Check each key alone, and name the first that is wrong."""
+    tables: dict[str, Any] = {}
+    for key, value in choices.items():
+        if key not in KEYS:
+            raise InputError(_unknown_key(key))
+        table, _, name = key.rpartition(".")
+        (tables.setdefault(table, {}) if table else tables)[name] = value
+    try:
+        job = Job.model_validate(tables)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"][:2]))
+        reason = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        raise InputError(f"{key} = {first['input']!r}: {reason}") from None
+    methods.lookup(job.method.name)
+    return job
+
+
+def check_compressors(job: Job) -> None:
+    """Check the compressors' names and arguments. A master leaves the uplink to its workers."""
+    compressors.check(job.method.uplink, "method.uplink")
+    if job.method.downlink not in LOSSLESS_DOWNLINKS:
+        compressors.check(job.method.downlink, "method.downlink")
+
+
+def choose_downlink(job: Job, uplinks: list[str]) -> str:
+    """Settle `auto`: answer low-rank uplinks in kind, and all others without loss."""
+    if job.method.downlink != "auto":
+        return job.method.downlink
+    if not methods.lookup(job.method.name).cumulative:
+        return "exact"
+    if "auto" in uplinks:
+        return "auto"
+    if all(uplink.startswith("lowrank:") for uplink in uplinks):
+        return max(uplinks, key=lambda uplink: (len(uplink), uplink))
+    return "exact"
+
+
+def amend(job: Job, choices: Choices) -> Job:
+    """The same job with some keys changed."""
+    amended = validate(as_choices(job) | choices)
+    _check_combination(amended)
+    return amended
+
+
+def as_choices(job: Job) -> Choices:
+    return flatten(job.model_dump())
+
+
+def as_toml(job: Job) -> str:
+    return tomli_w.dumps(job.model_dump(exclude_none=True))
+
+
+def _unknown_key(key: str) -> str:
+    leaf = key.rpartition(".")[2].lower()
+    leaves = {known.rpartition(".")[2]: known for known in KEYS} | {"lr": "step.size"}
+    close = [leaves[leaf]] if leaf in leaves else difflib.get_close_matches(key.lower(), KEYS, 1)
+    close = close or [leaves[name] for name in difflib.get_close_matches(leaf, leaves, 1)]
+    hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(KEYS)}"
+    return f"unknown setting {key!r}; {hint}"
+
+
+def _check_combination(job: Job) -> None:
+    name, method, step = job.method.name, methods.lookup(job.method.name), job.step
+    if not method.cumulative and job.method.downlink not in (*LOSSLESS_DOWNLINKS, "auto"):
+        raise InputError(
+            f"{name} keeps no estimate of the gradient to correct, so method.downlink must be "
+            f"exact or dense, not {job.method.downlink}"
+        )
+    if method.carries_step and step.rule != "sgd":
+        raise InputError(f"{name} sends steps, not gradients, so step.rule must be sgd")
+    if not method.compresses and job.method.uplink != "dense":
+        raise InputError(f"{name} is uncompressed, so method.uplink cannot be {job.method.uplink}")
+    if step.schedule in ("linear", "cosine") and job.rounds is None:
+        raise InputError(f"step.schedule = {step.schedule} needs rounds, to know where it ends")
