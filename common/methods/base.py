@@ -19,10 +19,11 @@ from ef21.common.payload import Payload
 class Channel(Protocol):
     """Carries a worker's message to the master. All that is sent in one round adds up."""
 
-    def send(self, residual: Residual, unit: float = 1.0) -> None:
+    def send(self, residual: Residual, unit: float = 1.0) -> int:
         """Send c = unit·C(residual / unit), and shrink the residual by exactly c.
 
-        c is added to the estimate or, where there is none, subtracted from the target.
+        c is added to the estimate or, where there is none, subtracted from the target. A unit of
+        zero sends nothing. Returns how many values c holds: K, for Top-K.
         """
 
     def send_whole(self, vector: Tensor) -> None:
@@ -40,7 +41,7 @@ class Observation:
     previous_gradient: Gradient | None = None
     """The same batch's gradient at the previous x, if `needs_previous_gradient`."""
     exact_gradient: Gradient | None = None
-    """∇f_i at the current x, which only the simulator can give."""
+    """∇f_i at the current x, if `needs_exact_gradient`. Only the simulator can give it."""
 
 
 class Method(ABC):
@@ -51,7 +52,10 @@ class Method(ABC):
     carries_step: ClassVar[bool] = False
     """Messages already hold the factor γ, so the master steps by 1."""
     compresses: ClassVar[bool] = True
+    uses_eta: ClassVar[bool] = True
+    """η has an effect, so it is worth tuning."""
     needs_previous_gradient: ClassVar[bool] = False
+    needs_exact_gradient: ClassVar[bool] = False
     simulator_only: ClassVar[bool] = False
 
     def __init__(self, layout: Layout, zeros: Callable[[], Tensor]) -> None:
@@ -64,6 +68,11 @@ class Method(ABC):
         """Allocate a state vector, starting at zero."""
         self.state[name] = self._zeros()
         return self.state[name]
+
+    def accumulate(self, vector: Tensor, gradient: Gradient, weight: float = 1.0) -> None:
+        """vector += weight·gradient."""
+        for part, piece in zip(self.layout.split(vector), gradient, strict=True):
+            part.add_(piece, alpha=weight)
 
     def start(self, observation: Observation, channel: Channel) -> None:
         """Play the first round of `init = "gradient"`, starting each vector at the gradient."""
