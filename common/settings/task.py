@@ -1,14 +1,17 @@
 """The [task] table: what the built-in worker and the simulator train."""
 
+import math
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ef21.common.settings.section import Section
 
 
 class TaskSettings(Section):
-    model: Literal["logistic", "mlp", "cnn", "resnet18", "gpt", "quadratic", "counterexample"] = "mlp"
+    model: Literal["logistic", "mlp", "cnn", "resnet18", "gpt", "quadratic", "counterexample"] = (
+        "mlp"
+    )
     split: str = "label"
     batch: int = Field(32, ge=1, le=1 << 20)
     init_batch: int | None = Field(None, ge=1, le=1 << 20)
@@ -17,6 +20,14 @@ class TaskSettings(Section):
     """Rounds between evaluations. Defaults to a tenth of the run."""
     label: str = "label"
     """The label column of a CSV or TSV file."""
+    ignore: list[str] | None = None
+    """Columns of a CSV or TSV file that are no features, such as an id."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of a CSV or TSV file, where its numbers do not show it."""
+    classes: list[str | int] | None = None
+    """Every class. Defaults to those that the founding workers have."""
+    zero_based: bool | None = None
+    """Whether LIBSVM indices start at 0. Defaults to whether any founding worker uses index 0."""
     regularization: float = Field(0.001, ge=0)
     """λ of the logistic regression's nonconvex penalty."""
     dimension: int = Field(1000, ge=2, le=1 << 24)
@@ -27,3 +38,15 @@ class TaskSettings(Section):
     """The scale of the differences between the workers' quadratics."""
     noise: float | None = Field(None, ge=0)
     """σ of the synthetic problems. Defaults to the paper's."""
+
+    @field_validator("split")
+    @classmethod
+    def _check_split(cls, split: str) -> str:
+        name, _, argument = split.partition(":")
+        try:
+            concentration = float(argument)
+        except ValueError:
+            concentration = math.nan
+        if split in ("label", "iid") or (name == "dirichlet" and 1e-3 <= concentration <= 1e6):
+            return split
+        raise ValueError("should be label, iid or dirichlet:A, with A from 0.001 to 1e6")

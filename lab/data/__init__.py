@@ -1,0 +1,1 @@
+"""Data files, their shards, and what the sites agree that they mean."""

@@ -1,0 +1,186 @@
+"""What the founding sites settle about their data, so that a row means the same everywhere."""
+
+import math
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+from ef21.common.errors import InputError
+from ef21.common.settings.job import Job
+from ef21.common.settings.task import TaskSettings
+from ef21.lab.data.names import class_key, column_key, distinct_classes, is_numeral, listing
+from ef21.lab.data.profile import Description, Profile, difference
+from ef21.lab.data.rows import MAX_CLASSES
+
+METADATA_KEY = "ef21.agreement"
+"""Where model.safetensors keeps the agreement."""
+
+
+class Agreement(Description):
+    """Enough to rebuild the model and to prepare new rows for it."""
+
+    model: str
+    label: str = "label"
+    ignore: tuple[str, ...] = ()
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Of one prepared example."""
+        if self.kind == "sparse":
+            return (self.shape[0] - (not self.zero_based),)
+        if self.model in ("logistic", "mlp"):
+            return (math.prod(self.shape),)
+        if self.kind == "table":
+            return (1, math.isqrt(self.shape[0]), math.isqrt(self.shape[0]))
+        return self.shape
+
+    def misfit(self, site: Profile) -> str | None:
+        """Why a site cannot train under this agreement, in words that follow its name."""
+        if cause := difference(self, site):
+            return cause
+        if bool(site.mean) != bool(self.mean):
+            return "stores its pixels in another type"
+        if site.shape > self.shape:
+            return f"uses feature {site.shape[0] - 1}, but the model ends at {self.shape[0] - 1}"
+        if site.zero_based and not self.zero_based:
+            return "uses index 0, but this run's indices start at 1 (see task.zero_based)"
+        known = set(map(class_key, self.classes))
+        if unknown := [name for name in site.classes if class_key(name) not in known]:
+            noun = "characters" if self.kind == "text" else "classes"
+            return f"has the {noun} {listing(unknown)}, which are not among {listing(self.classes)}"
+        return None
+
+
+def agree(job: Job, profiles: Mapping[str, str]) -> str:
+    """The agreement of the founders, given their profiles by name.
+
+    Every worker computes the same text, whatever the order of the profiles.
+    """
+    settings = job.task
+    sites = {
+        name: Profile.from_json(profiles[name], f"the data profile of {name!r}")
+        for name in sorted(profiles)
+    }
+    if not sites:
+        raise InputError("no worker has described its data")
+    (first_name, first), *others = sites.items()
+    for name, site in others:
+        if cause := difference(first, site):
+            raise InputError(f"the data of {name!r} does not match {first_name!r}: it {cause}")
+    _check_model(settings.model, first)
+    mean, deviation = _pool_moments([site for site in sites.values() if site.mean])
+    try:
+        agreement = Agreement(
+            version=1,
+            model=settings.model,
+            label=settings.label,
+            ignore=tuple(settings.ignore or ()),
+            kind=first.kind,
+            shape=max(site.shape for site in sites.values()),
+            columns=first.columns,
+            classes=_settle_classes(settings, sites),
+            zero_based=first.kind == "sparse" and _settle_base(settings, sites),
+            mean=mean,
+            deviation=deviation,
+        )
+    except ValidationError as error:
+        raise InputError(f"the sites' data is past a limit: {error.errors()[0]['msg']}") from None
+    for name, site in sites.items():
+        if cause := agreement.misfit(site):
+            raise InputError(f"the data of {name!r} does not fit the run: it {cause}")
+    return agreement.as_json()
+
+
+def _check_model(model: str, data: Profile) -> None:
+    if (model == "gpt") != (data.kind == "text"):
+        raise InputError("task.model = gpt takes text, and no other model does")
+    if model in ("cnn", "resnet18"):
+        unnamed = data.kind == "table" and data.columns is None
+        if data.kind != "images" and not (unnamed and math.sqrt(data.shape[0]).is_integer()):
+            raise InputError(
+                f"task.model = {model} takes images; use mlp or logistic for this data"
+            )
+
+
+def _settle_classes(settings: TaskSettings, sites: Mapping[str, Profile]) -> tuple[str, ...]:
+    spellings = [name for site in sites.values() for name in site.classes]
+    if settings.model == "gpt":
+        classes = tuple(sorted(set(spellings)))
+    elif settings.classes is not None:
+        classes = distinct_classes(map(str, settings.classes))
+    else:
+        classes = distinct_classes(spellings)
+        _check_one_coding(sites)
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise InputError(
+            f"a model takes 2 to {MAX_CLASSES:,} classes, and this data has {listing(classes)}"
+        )
+    return classes
+
+
+def _check_one_coding(sites: Mapping[str, Profile]) -> None:
+    """Refuse classes that are more likely one set spelled in two ways than two sets."""
+    codings = {frozenset(site.classes): name for name, site in reversed(list(sites.items()))}
+    union = frozenset(distinct_classes(name for coding in codings for name in coding))
+    if any(len(coding) == len(union) for coding in codings):
+        return
+    for one, one_name in codings.items():
+        for other, other_name in codings.items():
+            if one is not other and _clash(one, other):
+                raise InputError(
+                    f"{one_name!r} has the classes {listing(sorted(one))} and {other_name!r} has "
+                    f"{listing(sorted(other))}. Label the same class alike at every site, or, if "
+                    "these all differ, list them in task.classes"
+                )
+
+
+def _clash(one: frozenset[str], other: frozenset[str]) -> bool:
+    if all(map(is_numeral, one)):
+        values = [{class_key(name)[0] for name in coding} for coding in (one, other)]
+        signs_against_counts = values[0] == {-1, 1} and values[1] in ({0, 1}, {1, 2})
+        return signs_against_counts or not any(map(is_numeral, other))
+    keys = [{class_key(name)[1] for name in coding} for coding in (one, other)]
+    return not set(map(column_key, keys[0] - keys[1])).isdisjoint(
+        map(column_key, keys[1] - keys[0])
+    )
+
+
+def _settle_base(settings: TaskSettings, sites: Mapping[str, Profile]) -> bool:
+    if max(site.shape for site in sites.values()) == (1,) and not any(
+        site.zero_based for site in sites.values()
+    ):
+        raise InputError("no row at any site has a feature")
+    if settings.zero_based is not None:
+        return settings.zero_based
+    from_zero = {name: site.shape[0] for name, site in sites.items() if site.zero_based}
+    if not from_zero:
+        return False
+    widest = max(from_zero, key=from_zero.__getitem__)
+    for name, site in sites.items():
+        if site.shape[0] == from_zero[widest] + 1 == max(each.shape[0] for each in sites.values()):
+            raise InputError(
+                f"{widest!r} uses the indices 0 to {site.shape[0] - 2} and {name!r} uses 1 to "
+                f"{site.shape[0] - 1}, as if one counted from 0 and the other from 1. Renumber one "
+                "file, or set task.zero_based = true if both count from 0"
+            )
+    return True
+
+
+def _pool_moments(sites: list[Profile]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The moments of all sites' rows. Exact sums give the same bits on any machine, in any order."""
+    total = sum(site.samples for site in sites)
+    weights = [site.samples / total for site in sites]
+    means, deviations = [], []
+    for column in range(len(sites[0].mean) if sites else 0):
+        moments = [(site.mean[column], site.deviation[column]) for site in sites]
+        origin = min(moments)[0]
+        mean = origin + math.fsum(
+            w * (m - origin) for w, (m, _) in zip(weights, moments, strict=True)
+        )
+        variance = math.fsum(
+            w * (d * d + (m - mean) * (m - mean))
+            for w, (m, d) in zip(weights, moments, strict=True)
+        )
+        means.append(mean)
+        deviations.append(math.sqrt(variance))
+    return tuple(means), tuple(deviations)

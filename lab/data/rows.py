@@ -1,0 +1,94 @@
+"""A file's examples as they were read, before any agreement gives them a meaning."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ef21.common.errors import InputError
+from ef21.lab.data.names import class_key, column_key, distinct_classes, listing
+
+Kind: TypeAlias = Literal["table", "images", "sparse", "text"]
+
+MAX_CLASSES = 20_000
+MAX_FEATURES = 1 << 26
+_MAX_FRACTIONAL_CLASSES = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    source: str
+    kind: Kind
+    inputs: Any
+    """table: rows × columns. images: rows × channels × height × width. sparse: a SciPy CSR matrix
+    whose columns are the file's own indices. text: each character's position in `classes`."""
+    labels: NDArray[np.int64] | None = None
+    """Positions in `classes`."""
+    classes: tuple[str, ...] = ()
+    columns: tuple[str, ...] | None = None
+    uses_index_zero: bool = False
+    """Like `classes`, a fact about the whole file, which every part of it inherits."""
+
+    def __len__(self) -> int:
+        return int(self.inputs.shape[0])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one example."""
+        return tuple(self.inputs.shape[1:])
+
+    def take(self, which: slice | NDArray[Any]) -> "Rows":
+        labels = None if self.labels is None else self.labels[which]
+        return replace(self, inputs=self.inputs[which], labels=labels)
+
+    def column_order(self) -> list[int] | slice:
+        """Named columns sorted by name, so that a file's own order has no effect."""
+        if self.columns is None:
+            return slice(None)
+        keys = [column_key(name) for name in self.columns]
+        return sorted(range(len(keys)), key=keys.__getitem__)
+
+    def canonical_arrays(self) -> list[NDArray[Any]]:
+        """The content, whatever the order of the columns and the spelling of the classes."""
+        if self.labels is None:
+            return [self.inputs]
+        if self.kind == "sparse":
+            return [self.labels, self.inputs.data, self.inputs.indices, self.inputs.indptr]
+        return [self.labels, self.inputs[:, self.column_order()]]
+
+    def labelled(self, values: NDArray[Any]) -> "Rows":
+        """These rows with one label each, given as numbers or as text."""
+        if values.shape != (len(self),):
+            raise InputError(
+                f"{self.source} has {len(self)} examples but labels of shape {values.shape}"
+            )
+        distinct, positions = np.unique(values, return_inverse=True)
+        spellings = [_spell(value) for value in distinct[: MAX_CLASSES + 1].tolist()]
+        _check_classes(self.source, spellings)
+        classes = distinct_classes(spellings)
+        position = {class_key(name): index for index, name in enumerate(classes)}
+        lookup = np.array([position[class_key(name)] for name in spellings], np.int64)
+        return replace(self, labels=lookup[positions], classes=classes)
+
+
+Dataset: TypeAlias = tuple[Rows, Rows | None]
+"""The training rows, and the test rows where the source has any."""
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _check_classes(source: str, spellings: list[str]) -> None:
+    numbers = [class_key(name)[0] for name in spellings]
+    fractional = [number for number in numbers if number != number.to_integral_value()]
+    if len(spellings) > MAX_CLASSES or len(fractional) > _MAX_FRACTIONAL_CLASSES:
+        raise InputError(
+            f"the labels of {source} ({listing(spellings, 3)}) look like measurements or ids; the "
+            f"built-in models take up to {MAX_CLASSES:,} classes"
+        )
+    if missing := {"nan", "inf", "-inf"}.intersection(spellings):
+        raise InputError(f"{source} has the label {min(missing)}, which is no class")

@@ -1,0 +1,77 @@
+"""Rows as the model takes them: ordered, scaled and labelled by an agreement."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ef21.lab.data.agreement import Agreement
+from ef21.lab.data.names import class_key
+from ef21.lab.data.rows import Rows
+from ef21.lab.data.text import CONTEXT
+
+_BLOCK_ENTRIES = 1 << 17
+
+
+class SparseInputs:
+    """Indexes like a matrix, and gives the chosen rows as a sparse tensor."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix
+        """SciPy CSR of float32, one column for each of the model's features."""
+
+    def __len__(self) -> int:
+        return int(self.matrix.shape[0])
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        chosen = self.matrix[rows.numpy() if isinstance(rows, Tensor) else rows]
+        row_of_entry = np.repeat(np.arange(chosen.shape[0]), np.diff(chosen.indptr))
+        return torch.sparse_coo_tensor(
+            torch.from_numpy(np.stack([row_of_entry, chosen.indices])),
+            torch.from_numpy(chosen.data),
+            chosen.shape,
+            is_coalesced=True,
+            check_invariants=False,
+        )
+
+
+Inputs: TypeAlias = Tensor | SparseInputs
+
+
+def prepare(rows: Rows, agreement: Agreement) -> tuple[Inputs, Tensor]:
+    """Inputs and labels. For text these are views of every window, which share one copy of it."""
+    if rows.kind == "text":
+        position = {character: index for index, character in enumerate(agreement.classes)}
+        lookup = np.array([position[character] for character in rows.classes], np.int64)
+        windows = torch.from_numpy(lookup[rows.inputs]).unfold(0, CONTEXT + 1, 1)
+        return windows[:, :-1], windows[:, 1:]
+    return prepare_inputs(rows, agreement), prepare_labels(rows, agreement)
+
+
+def prepare_labels(rows: Rows, agreement: Agreement) -> Tensor:
+    """Positions in the agreed classes, or -1 for a class that is not among them."""
+    position = {class_key(name): index for index, name in enumerate(agreement.classes)}
+    lookup = np.array([position.get(class_key(name), -1) for name in rows.classes], np.int64)
+    return torch.from_numpy(lookup[rows.labels])
+
+
+def prepare_inputs(rows: Rows, agreement: Agreement) -> Inputs:
+    if rows.kind == "sparse":
+        matrix = rows.inputs[:, 0 if agreement.zero_based else 1 :]
+        matrix.resize(len(rows), *agreement.input_shape)
+        return SparseInputs(matrix)
+    values = rows.inputs.reshape(len(rows), rows.shape[0], -1)
+    order = rows.column_order() if agreement.columns else slice(None)
+    mean = np.array(agreement.mean or [0.0])[:, None]
+    deviation = np.array(agreement.deviation or [255.0])[:, None]
+    deviation[deviation == 0] = 1
+    if values.dtype == np.uint8:
+        mean, deviation = mean.astype(np.float32), deviation.astype(np.float32)
+    # Other types are centred in float64, where a large mean does not swallow a small spread.
+    prepared = np.empty(values.shape, np.float32)
+    step = max(1, _BLOCK_ENTRIES // values[0].size)
+    for start in range(0, len(values), step):
+        block = slice(start, start + step)
+        np.divide(values[block, order] - mean, deviation, out=prepared[block])
+    return torch.from_numpy(prepared).view(-1, *agreement.input_shape)
