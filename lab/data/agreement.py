@@ -9,11 +9,14 @@ from ef21.common.errors import InputError
 from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data.names import class_key, column_key, distinct_classes, is_numeral, listing
+from ef21.lab.data.numbering import SHIFTED, likely_shift
 from ef21.lab.data.profile import Description, Profile, difference
 from ef21.lab.data.rows import MAX_CLASSES
 
 METADATA_KEY = "ef21.agreement"
 """Where model.safetensors keeps the agreement."""
+
+_MOST_PIXEL_SCALE_RATIO = 20
 
 
 class Agreement(Description):
@@ -21,7 +24,6 @@ class Agreement(Description):
 
     model: str
     label: str = "label"
-    ignore: tuple[str, ...] = ()
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -34,6 +36,12 @@ class Agreement(Description):
             return (1, math.isqrt(self.shape[0]), math.isqrt(self.shape[0]))
         return self.shape
 
+    def positions(self, classes: tuple[str, ...]) -> list[int]:
+        """Where each of a file's classes is among the agreed ones, or -1."""
+        key = str if self.kind == "text" else class_key
+        agreed = {key(name): position for position, name in enumerate(self.classes)}
+        return [agreed.get(key(name), -1) for name in classes]
+
     def misfit(self, site: Profile) -> str | None:
         """Why a site cannot train under this agreement, in words that follow its name."""
         if cause := difference(self, site):
@@ -42,13 +50,22 @@ class Agreement(Description):
             return "stores its pixels in another type"
         if site.shape > self.shape:
             return f"uses feature {site.shape[0] - 1}, but the model ends at {self.shape[0] - 1}"
-        if site.zero_based and not self.zero_based:
-            return "uses index 0, but this run's indices start at 1 (see task.zero_based)"
-        known = set(map(class_key, self.classes))
-        if unknown := [name for name in site.classes if class_key(name) not in known]:
+        if cause := self.misnumbering(site.zero_based, site.fingerprint):
+            return cause
+        if self.kind == "images" and site.mean:
+            scales = sorted(math.hypot(*each.mean, *each.deviation) for each in (self, site))
+            if 0 < scales[0] * _MOST_PIXEL_SCALE_RATIO < scales[1]:
+                return "has pixels on another scale, as 0 to 1 is to 0 to 255"
+        positions = self.positions(site.classes)
+        if unknown := [name for name, at in zip(site.classes, positions, strict=True) if at < 0]:
             noun = "characters" if self.kind == "text" else "classes"
             return f"has the {noun} {listing(unknown)}, which are not among {listing(self.classes)}"
         return None
+
+    def misnumbering(self, uses_index_zero: bool, fingerprint: tuple[float, ...]) -> str | None:
+        if uses_index_zero and not self.zero_based:
+            return "uses index 0, but this run's indices start at 1 (see task.zero_based)"
+        return SHIFTED if likely_shift(self.fingerprint, fingerprint) else None
 
 
 def agree(job: Job, profiles: Mapping[str, str]) -> str:
@@ -69,17 +86,18 @@ def agree(job: Job, profiles: Mapping[str, str]) -> str:
             raise InputError(f"the data of {name!r} does not match {first_name!r}: it {cause}")
     _check_model(settings.model, first)
     mean, deviation = _pool_moments([site for site in sites.values() if site.mean])
+    largest = max(sites.values(), key=lambda site: site.samples)
     try:
         agreement = Agreement(
             version=1,
             model=settings.model,
             label=settings.label,
-            ignore=tuple(settings.ignore or ()),
             kind=first.kind,
             shape=max(site.shape for site in sites.values()),
             columns=first.columns,
             classes=_settle_classes(settings, sites),
             zero_based=first.kind == "sparse" and _settle_base(settings, sites),
+            fingerprint=largest.fingerprint if settings.zero_based is None else (),
             mean=mean,
             deviation=deviation,
         )
@@ -156,8 +174,10 @@ def _settle_base(settings: TaskSettings, sites: Mapping[str, Profile]) -> bool:
     if not from_zero:
         return False
     widest = max(from_zero, key=from_zero.__getitem__)
+    width = max(site.shape[0] for site in sites.values())
     for name, site in sites.items():
-        if site.shape[0] == from_zero[widest] + 1 == max(each.shape[0] for each in sites.values()):
+        one_wider = site.shape[0] == width == from_zero[widest] + 1
+        if one_wider and likely_shift(sites[widest].fingerprint, site.fingerprint) != 0:
             raise InputError(
                 f"{widest!r} uses the indices 0 to {site.shape[0] - 2} and {name!r} uses 1 to "
                 f"{site.shape[0] - 1}, as if one counted from 0 and the other from 1. Renumber one "
@@ -167,7 +187,7 @@ def _settle_base(settings: TaskSettings, sites: Mapping[str, Profile]) -> bool:
 
 
 def _pool_moments(sites: list[Profile]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The moments of all sites' rows. Exact sums give the same bits on any machine, in any order."""
+    """The moments of all sites' rows. Exact sums give the same bits on any machine."""
     total = sum(site.samples for site in sites)
     weights = [site.samples / total for site in sites]
     means, deviations = [], []

@@ -1,7 +1,7 @@
 """What a site tells the others about its data: names, sizes and moments, but no rows."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,13 @@ from ef21.common.errors import InputError
 from ef21.common.settings.section import Section
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data.names import column_key, distinct_classes, listing
+from ef21.lab.data.numbering import FINGERPRINT_LENGTH
 from ef21.lab.data.rows import MAX_CLASSES, MAX_FEATURES, Kind, Rows
 
 _Size = Annotated[int, Field(ge=1, le=MAX_FEATURES)]
 _Moment = Annotated[float, Field(ge=-1e100, le=1e100)]
 _DIMENSIONS = {"table": 1, "images": 3, "sparse": 1, "text": 0}
+_KIND_WORDS = {"table": "a table", "images": "images", "sparse": "sparse rows", "text": "text"}
 _BLOCK_ENTRIES = 1 << 17
 
 
@@ -30,6 +32,7 @@ class Description(Section):
     classes: tuple[str, ...] = Field(min_length=1, max_length=MAX_CLASSES)
     """For text, the characters."""
     zero_based: bool = False
+    fingerprint: tuple[_Moment, ...] = Field((), max_length=FINGERPRINT_LENGTH)
     mean: tuple[_Moment, ...] = ()
     """For each column of a table, or each channel of images."""
     deviation: tuple[Annotated[_Moment, Field(ge=0)], ...] = ()
@@ -70,16 +73,19 @@ def describe(train: Rows, test: Rows | None, settings: TaskSettings) -> Profile:
     files = [train] if test is None else [train, test]
     spellings = [name for rows in files for name in rows.classes]
     classes = tuple(sorted(set(spellings))) if train.kind == "text" else distinct_classes(spellings)
-    fields = _features(train) | {"shape": max(rows.shape for rows in files)}
-    if is_standardized(train, settings):
-        fields["mean"], fields["deviation"] = _moments(train)
+    mean, deviation = _moments(train) if _is_standardized(train, settings) else ((), ())
     try:
         return Profile(
             version=1,
+            kind=train.kind,
+            shape=max(rows.shape for rows in files),
+            columns=train.columns and tuple(sorted(train.columns, key=column_key)),
             classes=classes,
             samples=len(train),
             zero_based=any(rows.uses_index_zero for rows in files),
-            **fields,
+            fingerprint=train.fingerprint,
+            mean=mean,
+            deviation=deviation,
         )
     except ValidationError as error:
         first = error.errors()[0]
@@ -87,7 +93,7 @@ def describe(train: Rows, test: Rows | None, settings: TaskSettings) -> Profile:
         raise InputError(f"{train.source} is past a limit: {place}{first['msg']}") from None
 
 
-def is_standardized(rows: Rows, settings: TaskSettings) -> bool:
+def _is_standardized(rows: Rows, settings: TaskSettings) -> bool:
     """Sparse rows would fill in, and the paper's logistic regression divides pixels by 255."""
     if rows.kind == "images":
         return settings.model != "logistic" or rows.inputs.dtype != np.uint8
@@ -101,31 +107,18 @@ def difference(one: Rows | Description, other: Rows | Description) -> str | None
     if (one.columns is None) != (other.columns is None):
         return "has no column names" if other.columns is None else "alone has column names"
     if one.columns is not None and other.columns is not None:
-        if lacking := absent_columns(one.columns, other.columns):
-            return f"lacks the columns {listing(lacking)} (task.ignore leaves columns out)"
-        if extra := absent_columns(other.columns, one.columns):
+        if lacking := _absent(one.columns, other.columns):
+            return f"lacks the columns {listing(lacking)}"
+        if extra := _absent(other.columns, one.columns):
             return f"alone has the columns {listing(extra)} (task.ignore leaves columns out)"
     if one.kind != "sparse" and one.shape != other.shape:
         return f"has examples of shape {other.shape}, not {one.shape}"
     return None
 
 
-def absent_columns(wanted: tuple[str, ...], present: tuple[str, ...]) -> list[str]:
+def _absent(wanted: tuple[str, ...], present: tuple[str, ...]) -> list[str]:
     keys = set(map(column_key, present))
     return [name for name in wanted if column_key(name) not in keys]
-
-
-def check_same_features(train: Rows, test: Rows) -> None:
-    if cause := difference(train, test):
-        raise InputError(f"{test.source} does not match {train.source}: it {cause}")
-
-
-_KIND_WORDS = {"table": "a table", "images": "images", "sparse": "sparse rows", "text": "text"}
-
-
-def _features(rows: Rows) -> dict[str, Any]:
-    columns = rows.columns and tuple(sorted(rows.columns, key=column_key))
-    return {"kind": rows.kind, "columns": columns}
 
 
 def _moments(rows: Rows) -> tuple[tuple[float, ...], tuple[float, ...]]:

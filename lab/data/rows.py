@@ -13,6 +13,7 @@ Kind: TypeAlias = Literal["table", "images", "sparse", "text"]
 
 MAX_CLASSES = 20_000
 MAX_FEATURES = 1 << 26
+MAX_MAGNITUDE = 1e30
 _MAX_FRACTIONAL_CLASSES = 20
 
 
@@ -28,7 +29,8 @@ class Rows:
     classes: tuple[str, ...] = ()
     columns: tuple[str, ...] | None = None
     uses_index_zero: bool = False
-    """Like `classes`, a fact about the whole file, which every part of it inherits."""
+    fingerprint: tuple[float, ...] = ()
+    """Like `classes`, these two describe the whole file, and every part of it inherits them."""
 
     def __len__(self) -> int:
         return int(self.inputs.shape[0])
@@ -63,7 +65,13 @@ class Rows:
             raise InputError(
                 f"{self.source} has {len(self)} examples but labels of shape {values.shape}"
             )
-        distinct, positions = np.unique(values, return_inverse=True)
+        if values.dtype == object:
+            # Sorting a million Python strings is far slower than hashing them.
+            seen: dict[str, int] = {}
+            positions = np.array([seen.setdefault(value, len(seen)) for value in values], np.int64)
+            distinct = np.array(list(seen), object)
+        else:
+            distinct, positions = np.unique(values, return_inverse=True)
         spellings = [_spell(value) for value in distinct[: MAX_CLASSES + 1].tolist()]
         _check_classes(self.source, spellings)
         classes = distinct_classes(spellings)
@@ -74,6 +82,22 @@ class Rows:
 
 Dataset: TypeAlias = tuple[Rows, Rows | None]
 """The training rows, and the test rows where the source has any."""
+
+
+def dense_rows(source: str, inputs: NDArray[Any]) -> Rows:
+    """A table from two dimensions, or channels-first images from four."""
+    if inputs.ndim not in (2, 4) or inputs.dtype.kind not in "biuf" or inputs.size == 0:
+        raise InputError(
+            f"{source} holds {inputs.dtype} of shape {inputs.shape}, not numeric rows or images"
+        )
+    if inputs.dtype.kind == "f":
+        usable = (np.abs(inputs) <= np.float32(MAX_MAGNITUDE)).reshape(len(inputs), -1).all(axis=1)
+        if not usable.all():
+            raise InputError(
+                f"{source}, row {usable.argmin() + 1}: a value is missing (NaN), or past the limit "
+                f"of {MAX_MAGNITUDE:g}"
+            )
+    return Rows(source, "table" if inputs.ndim == 2 else "images", inputs)
 
 
 def _spell(value: object) -> str:
@@ -90,5 +114,5 @@ def _check_classes(source: str, spellings: list[str]) -> None:
             f"the labels of {source} ({listing(spellings, 3)}) look like measurements or ids; the "
             f"built-in models take up to {MAX_CLASSES:,} classes"
         )
-    if missing := {"nan", "inf", "-inf"}.intersection(spellings):
-        raise InputError(f"{source} has the label {min(missing)}, which is no class")
+    if missing := {"nan", "inf", "-inf", ""}.intersection(spellings):
+        raise InputError(f"{source} has the label {min(missing)!r}, which is no class")

@@ -12,7 +12,8 @@ from ef21.common.errors import InputError
 from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data import formats, text
-from ef21.lab.data.profile import Profile, check_same_features, describe
+from ef21.lab.data.numbering import SHIFTED, likely_shift
+from ef21.lab.data.profile import Profile, describe, difference
 from ef21.lab.data.rows import Dataset, Rows
 from ef21.lab.data.splits import split_rows
 
@@ -69,9 +70,14 @@ def _read(settings: TaskSettings, data: str | Path | None, test_data: Path | Non
     if test_data is not None:
         whole, held_out = formats.read(test_data, settings)
         test = whole if held_out is None else held_out
-        check_same_features(train, test)
     elif train.kind == "text":
         train, test = text.hold_out(train)
+    if test is not None:
+        cause = difference(train, test)
+        if settings.zero_based is None and likely_shift(train.fingerprint, test.fingerprint):
+            cause = SHIFTED
+        if cause:
+            raise InputError(f"{test.source} does not match {train.source}: it {cause}")
     for rows in (train, test):
         if rows is not None and rows.kind != "text" and rows.labels is None:
             raise InputError(f"{rows.source} has no labels")

@@ -5,11 +5,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ef21.lab.data.rows import Rows
+
 Indices: TypeAlias = NDArray[np.int64]
 
 
 def split_rows(labels: Indices, workers: int, split: str, seed: int) -> list[Indices]:
-    """Each worker's rows. Every row is dealt once, and no worker is left without while rows last."""
+    """Each worker's rows. Given a row for each worker, none is left without."""
     # NumPy keeps RandomState's streams fixed, so sites on different versions cut the same shards.
     random = np.random.RandomState(divmod(seed, 1 << 32))
     shuffled = random.permutation(len(labels))
@@ -23,6 +25,14 @@ def split_rows(labels: Indices, workers: int, split: str, seed: int) -> list[Ind
     if remainder or min(map(len, classes)) < per_class:
         return np.array_split(by_label, workers)
     return [part for rows in classes for part in np.array_split(rows, per_class)]
+
+
+def hold_out_fifth(rows: Rows) -> tuple[Rows, Rows]:
+    """Training and test rows: a fifth of each class is held out, the same whatever the seed."""
+    assert rows.labels is not None
+    held_out = np.zeros(len(rows), bool)
+    held_out[split_rows(rows.labels, 1, "label", seed=0)[0][::5]] = True
+    return rows.take(~held_out), rows.take(held_out)
 
 
 def _dirichlet(

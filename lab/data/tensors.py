@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ef21.lab.data.agreement import Agreement
-from ef21.lab.data.names import class_key
 from ef21.lab.data.rows import Rows
 from ef21.lab.data.text import CONTEXT
 
@@ -42,8 +41,7 @@ Inputs: TypeAlias = Tensor | SparseInputs
 def prepare(rows: Rows, agreement: Agreement) -> tuple[Inputs, Tensor]:
     """Inputs and labels. For text these are views of every window, which share one copy of it."""
     if rows.kind == "text":
-        position = {character: index for index, character in enumerate(agreement.classes)}
-        lookup = np.array([position[character] for character in rows.classes], np.int64)
+        lookup = np.array(agreement.positions(rows.classes), np.int64)
         windows = torch.from_numpy(lookup[rows.inputs]).unfold(0, CONTEXT + 1, 1)
         return windows[:, :-1], windows[:, 1:]
     return prepare_inputs(rows, agreement), prepare_labels(rows, agreement)
@@ -51,9 +49,7 @@ def prepare(rows: Rows, agreement: Agreement) -> tuple[Inputs, Tensor]:
 
 def prepare_labels(rows: Rows, agreement: Agreement) -> Tensor:
     """Positions in the agreed classes, or -1 for a class that is not among them."""
-    position = {class_key(name): index for index, name in enumerate(agreement.classes)}
-    lookup = np.array([position.get(class_key(name), -1) for name in rows.classes], np.int64)
-    return torch.from_numpy(lookup[rows.labels])
+    return torch.from_numpy(np.array(agreement.positions(rows.classes), np.int64)[rows.labels])
 
 
 def prepare_inputs(rows: Rows, agreement: Agreement) -> Inputs:

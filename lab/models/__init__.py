@@ -30,7 +30,7 @@ def outline(name: str, input_shape: tuple[int, ...], classes: int) -> nn.Module:
         model = _ARCHITECTURES[name](input_shape, classes)
     if (size := sum(tensor.numel() for tensor in model.parameters())) > MAX_MODEL_ENTRIES:
         raise InputError(
-            f"{name} would have {size:,} parameters on this data; the limit is {MAX_MODEL_ENTRIES:,}"
+            f"{name} would have {size:,} parameters here; the limit is {MAX_MODEL_ENTRIES:,}"
         )
     return model
 

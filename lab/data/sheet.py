@@ -1,0 +1,82 @@
+"""The cells of a CSV or TSV file, below the header and with the line that each row is on."""
+
+import csv
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TypeAlias
+
+from ef21.common.errors import InputError
+from ef21.lab.data.files import open_text
+from ef21.lab.data.names import column_key
+
+Record: TypeAlias = tuple[int, list[str]]
+"""A line number and its cells."""
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 100
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    separator: str
+    header_line: int
+    header: list[str]
+
+    @classmethod
+    def find(cls, path: Path, expected: Collection[str]) -> "Sheet":
+        """The header is the first row with the most expected names, and then the most cells.
+
+        Unlike a guess from the rows' shapes, this cannot take broken rows for a title.
+        """
+        keys = set(map(column_key, expected))
+        with open_text(path) as stream:
+            lines = list(islice(stream, _HEADER_WITHIN))
+
+        def merit(sheet: Sheet) -> tuple[bool, int, int, int]:
+            names = [name for name in map(column_key, sheet.header) if name]
+            return len(names) > 1, len(keys.intersection(names)), len(names), -sheet.header_line
+
+        candidates = []
+        for separator in _SEPARATORS:
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            try:
+                for cells in reader:
+                    header = [cell.strip() for cell in cells]
+                    candidates.append(cls(path, separator, reader.line_num, header))
+            except csv.Error:
+                continue
+        if not any(any(sheet.header) for sheet in candidates):
+            raise InputError(f"{path} has no header in its first {_HEADER_WITHIN} lines")
+        return max(candidates, key=merit)
+
+    def records(self) -> Iterator[Record]:
+        """Rows as wide as the header, without empty rows, comments and repeats of the header."""
+        width = len(self.header)
+        named_width = max(index for index, name in enumerate(self.header) if name) + 1
+        with open_text(self.path) as stream:
+            lines = islice(stream, self.header_line, None)
+            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+            line = self.header_line + 1
+            try:
+                for cells in reader:
+                    if not self._is_filler(cells):
+                        if len(cells) < named_width or "".join(cells[width:]).strip():
+                            raise self.error(line, f"has {len(cells)} cells, not {named_width}")
+                        yield line, cells + [""] * (width - len(cells))
+                    line = self.header_line + reader.line_num + 1
+            except csv.Error as error:
+                raise self.error(line, f"cannot be read (is a quote left open?): {error}") from None
+
+    def error(self, line: int, cause: str) -> InputError:
+        return InputError(f"{self.path}, line {line}: {cause}")
+
+    def _is_filler(self, cells: list[str]) -> bool:
+        if not any(map(str.strip, cells)):
+            return True
+        if cells[0].startswith("#") and not any(cells[1:]):
+            return True
+        pairs = zip(cells, self.header, strict=False)
+        return all(cell.strip("\ufeff ") == name for cell, name in pairs)
