@@ -57,7 +57,7 @@ def predict(run: Path, data: str | Path, decimal: Literal[".", ","] | None = Non
     model, agreement = load_model(run)
     if agreement.kind == "text":
         raise InputError(f"{run} is a gpt, which continues text and does not label rows")
-    settings = TaskSettings(label=agreement.label, decimal=decimal)
+    settings = TaskSettings.model_validate({"label": agreement.label, "decimal": decimal})
     whole, test = formats.read(data, settings, partial(read_new_table, columns=agreement.columns))
     rows = whole if test is None else test
     if cause := _misfit(rows, agreement):

@@ -57,8 +57,8 @@ class Task:
 
     def batch(self, round: int, size: int) -> tuple[Tensor, Tensor]:  # noqa: A002
         rows = self.rows(round, size)
-        dense = isinstance(self.inputs, Tensor)
-        inputs = self.inputs.index_select(0, rows) if dense else self.inputs[rows]
+        every = self.inputs
+        inputs = every.index_select(0, rows) if isinstance(every, Tensor) else every[rows]
         return inputs.to(self.device), self.labels.index_select(0, rows).to(self.device)
 
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:

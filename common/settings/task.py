@@ -39,6 +39,11 @@ class TaskSettings(Section):
     noise: float | None = Field(None, ge=0)
     """σ of the synthetic problems. Defaults to the paper's."""
 
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _allow_one_name(cls, names: object) -> object:
+        return [names] if isinstance(names, str) else names
+
     @field_validator("split")
     @classmethod
     def _check_split(cls, split: str) -> str:

@@ -32,6 +32,11 @@ def column_key(name: str) -> str:
     return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def likeness(spelling: str) -> str:
+    """Equal for words that are more likely a slip than two classes: `Cat`, `cat` and `cat.`."""
+    return column_key(spelling).rstrip(".") if len(spelling) > 1 else spelling
+
+
 def listing(names: Iterable[str], most: int = 6) -> str:
     """A few names for a message, quoted so that none can steer a terminal."""
     names = list(names)

@@ -21,7 +21,7 @@ _CHANNELS = (1, 3, 4)
 
 def read_npz(path: Path) -> Dataset:
     try:
-        with NpzFile(str(path), allow_pickle=False) as archive:
+        with path.open("rb") as stream, NpzFile(stream, allow_pickle=False) as archive:
             train = _read_part(path, archive, "train") or _read_part(path, archive, "")
             if train is None:
                 raise InputError(

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 Mark: TypeAlias = Literal[".", ","]
 
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_TYPOGRAPHY = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ")
+_TYPOGRAPHY = str.maketrans("\u2212\u2019\u00a0\u202f\u2009\uff0e\uff0d", "-'   .-")
 _PATTERNS = {
     mark: re.compile(
         rf"(?P<sign>[+-]?)"
@@ -19,8 +19,10 @@ _PATTERNS = {
 
 
 def parse(cell: str, mark: Mark) -> float:
-    """NaN unless the cell is a number or a truth value. Digits may be grouped in threes."""
+    """NaN unless the cell is a number or a truth value. Digits may be grouped; (1) is -1."""
     cell = cell.translate(_TYPOGRAPHY).strip()
+    if cell.startswith("(") and cell.endswith(")"):
+        cell = f"-{cell[1:-1]}"
     match = _PATTERNS[mark].fullmatch(cell)
     if match is None or not (match["whole"] or match["fraction"]):
         return _TRUTHS.get(cell.lower(), math.nan)

@@ -58,17 +58,19 @@ class Sheet:
         named_width = max(index for index, name in enumerate(self.header) if name) + 1
         with open_text(self.path) as stream:
             lines = islice(stream, self.header_line, None)
-            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
             line = self.header_line + 1
             try:
                 for cells in reader:
                     if not self._is_filler(cells):
                         if len(cells) < named_width or "".join(cells[width:]).strip():
-                            raise self.error(line, f"has {len(cells)} cells, not {named_width}")
+                            raise self.error(
+                                line, f"expected {named_width} cells, found {len(cells)}"
+                            )
                         yield line, cells + [""] * (width - len(cells))
                     line = self.header_line + reader.line_num + 1
             except csv.Error as error:
-                raise self.error(line, f"cannot be read (is a quote left open?): {error}") from None
+                raise self.error(line, f"cannot be read (is a quote astray?): {error}") from None
 
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {cause}")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ef21.common.errors import InputError
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data import numerals
-from ef21.lab.data.names import column_key, is_numeral, listing
+from ef21.lab.data.names import class_key, column_key, is_numeral, likeness, listing
 from ef21.lab.data.rows import MAX_MAGNITUDE, Rows
 from ef21.lab.data.sheet import Record, Sheet
 
@@ -39,7 +39,7 @@ def read_table(path: Path, settings: TaskSettings) -> Rows:
     if settings.classes is None:
         _check_labels(sheet, labels.first_lines, labels.last_alone)
     elif "" in labels.first_lines:
-        raise sheet.error(labels.first_lines[""], "the label is missing")
+        raise sheet.error(labels.first_lines[""], "the label is empty")
     return rows.labelled(np.array(labels.values, object))
 
 
@@ -99,7 +99,7 @@ class _Table:
             for line, cells in block:
                 if any(cells[index].strip() for index in self._unnamed):
                     raise self._sheet.error(line, "has a value in a column without a name")
-                labels.add(line, "" if self._label is None else self._spell(cells[self._label]))
+                labels.add(line, self._spell_label(line, cells))
         if not blocks:
             raise self._sheet.error(self._sheet.header_line, "no row follows the header")
         columns = tuple(self._sheet.header[index] for index in self._features)
@@ -159,7 +159,10 @@ class _Table:
             )
         return "."
 
-    def _spell(self, cell: str) -> str:
+    def _spell_label(self, line: int, cells: list[str]) -> str:
+        cell = "" if self._label is None else cells[self._label].strip()
+        if "\n" in cell:
+            raise self._sheet.error(line, "the label runs over several lines; is a quote astray?")
         label = " ".join(cell.split())
         if re.fullmatch(r"[+\u2212-]?\d+(,0+|\.\d+)?", label):
             return label.replace("\u2212", "-").replace(",", ".")
@@ -174,8 +177,11 @@ def _check_labels(sheet: Sheet, first_lines: dict[str, int], last_alone: str | N
     for label, line in first_lines.items():
         folded, shown = label.casefold(), listing([label])
         if folded in _NO_LABEL or (others_are_numbers and folded in _NO_NUMBER):
-            raise sheet.error(line, f"the label is missing ({shown}); fill it in or delete the row")
+            raise sheet.error(
+                line, f"the label {shown} names no class; fill it in or delete the row"
+            )
         if label == last_alone and folded.rstrip(":") in _SUMMARIES:
             raise sheet.error(line, f"{shown} looks like a summary of the rows above{remedy}")
-        if len(label) > 1 and (other := spellings.setdefault(folded, label)) != label:
-            raise sheet.error(line, f"{shown} differs from {listing([other])} only in case{remedy}")
+        other = spellings.setdefault(likeness(label), label)
+        if class_key(other) != class_key(label):
+            raise sheet.error(line, f"{shown} is almost the label {listing([other])}{remedy}")

@@ -45,10 +45,11 @@ class _Block(nn.Module):
         query, key, value = packed.unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         states = states + self.projection(attended.transpose(1, 2).flatten(2))
-        update: Tensor = self.feed_forward(states)
-        return states + update
+        states = states + self.feed_forward(states)
+        return states
 
 
 def _embedding(rows: int) -> nn.Embedding:
     # Embedding's own initializer, on the meta device, imports torch's compiler.
-    return nn.Embedding.from_pretrained(torch.empty(rows, _WIDTH), freeze=False)
+    table: nn.Embedding = nn.Embedding.from_pretrained(torch.empty(rows, _WIDTH), freeze=False)
+    return table
