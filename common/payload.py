@@ -4,11 +4,13 @@ Payloads live on the host and are never changed once made. Each stands for exact
 so that whoever adds it to a vector, on any device, gets the same bits.
 """
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+MAX_RANK = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +22,26 @@ class Values:
     scale: float = 1.0
     """Representable in float32."""
 
+    def floats(self) -> NDArray[np.float32]:
+        return np.multiply(self.codes, np.float32(self.scale), dtype=np.float32)
+
+
+class Packed(NamedTuple):
+    """A part's integers as they travel. See `ef21.common.packing`."""
+
+    floor: int
+    codes: bytes
+    gaps: bytes
+
 
 @dataclass(frozen=True, eq=False)
-class Sparse:
+class _Part:
+    packed: Packed | None = field(default=None, init=False, repr=False)
+    """Filled once, so that measuring, sending and relaying a part code it at most once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse(_Part):
     """`values` at offset + `indices`, and zero elsewhere."""
 
     offset: int
@@ -32,7 +51,7 @@ class Sparse:
 
 
 @dataclass(frozen=True, eq=False)
-class Dense:
+class Dense(_Part):
     """`values` from `offset` on."""
 
     offset: int
@@ -40,7 +59,7 @@ class Dense:
 
 
 @dataclass(frozen=True, eq=False)
-class Factors:
+class Factors(_Part):
     """The row-major matrix scale · Σₖ leftₖ·rightₖᵀ from `offset` on, summed in order of k."""
 
     offset: int
@@ -52,6 +71,11 @@ class Factors:
     @property
     def rank(self) -> int:
         return len(self.values.codes) // (self.rows + self.columns)
+
+    def matrices(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The codes as rank × rows and rank × columns."""
+        codes, cut = self.values.codes.astype(np.float32), self.rank * self.rows
+        return codes[:cut].reshape(-1, self.rows), codes[cut:].reshape(-1, self.columns)
 
 
 Part: TypeAlias = Sparse | Dense | Factors

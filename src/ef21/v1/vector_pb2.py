@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x65\x66\x32\x31/v1/vector.proto\x12\x07\x65\x66\x32\x31.v1\"&\n\x06Vector\x12\x1c\n\x05parts\x18\x01 \x03(\x0b\x32\r.ef21.v1.Part\"\x9e\x01\n\x04Part\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x1f\n\x06values\x18\x03 \x01(\x0b\x32\x0f.ef21.v1.Values\x12(\n\x06sparse\x18\x04 \x01(\x0b\x32\x16.ef21.v1.SparseIndicesH\x00\x12#\n\x07\x66\x61\x63tors\x18\x05 \x01(\x0b\x32\x10.ef21.v1.FactorsH\x00\x42\x07\n\x05shape\"F\n\x06Values\x12\x0c\n\x04\x62its\x18\x01 \x01(\r\x12\r\n\x05scale\x18\x02 \x01(\x02\x12\r\n\x05\x63odes\x18\x03 \x01(\x0c\x12\x10\n\x08\x64\x65\x66lated\x18\x04 \x01(\x08\"0\n\rSparseIndices\x12\x11\n\trice_bits\x18\x01 \x01(\r\x12\x0c\n\x04gaps\x18\x02 \x01(\x0c\"(\n\x07\x46\x61\x63tors\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x65\x66\x32\x31/v1/vector.proto\x12\x07\x65\x66\x32\x31.v1\"&\n\x06Vector\x12\x1c\n\x05parts\x18\x01 \x03(\x0b\x32\r.ef21.v1.Part\"\x9d\x01\n\x04Part\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\r\n\x05scale\x18\x03 \x01(\x02\x12\x10\n\x06\x66loats\x18\x04 \x01(\x0cH\x00\x12\x0f\n\x05\x63odes\x18\x05 \x01(\x0cH\x00\x12\r\n\x05\x66loor\x18\x06 \x01(\r\x12\x0c\n\x04gaps\x18\x07 \x01(\x0c\x12\x0c\n\x04rows\x18\x08 \x01(\r\x12\x0f\n\x07\x63olumns\x18\t \x01(\rB\x08\n\x06valuesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +34,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VECTOR']._serialized_start=33
   _globals['_VECTOR']._serialized_end=71
   _globals['_PART']._serialized_start=74
-  _globals['_PART']._serialized_end=232
-  _globals['_VALUES']._serialized_start=234
-  _globals['_VALUES']._serialized_end=304
-  _globals['_SPARSEINDICES']._serialized_start=306
-  _globals['_SPARSEINDICES']._serialized_end=354
-  _globals['_FACTORS']._serialized_start=356
-  _globals['_FACTORS']._serialized_end=396
+  _globals['_PART']._serialized_end=231
 # @@protoc_insertion_point(module_scope)

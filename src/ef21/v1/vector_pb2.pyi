@@ -3,6 +3,23 @@
 isort:skip_file
 Compressed vectors. Every operation named here is IEEE 754 binary32, rounded to nearest even,
 with no fused multiply-add, so that all receivers arrive at the same bits.
+
+SYMBOL STREAMS
+
+`codes` and `gaps` each hold `count` unsigned 32-bit symbols in a block-adaptive Rice code.
+Bits are read from the least significant of each byte, and a number of several bits has its
+least significant bit first. Symbols come in blocks of 64; the last block may be shorter.
+Start with width = 0 and unary = 0, and for each block:
+
+  1. Read one bit. If it is 1, read a new `width` (5 bits) and then a new `unary` (1 bit).
+  2. For each symbol of the block, read its low part (`width` bits).
+  3. If unary = 1, then for each symbol of the block, read its high part: the number of 0 bits
+     before the next 1 bit. Otherwise the high parts are 0.
+
+A symbol is high * 2^width + low. Zero bits fill the last byte, and no byte follows it. A stream
+takes at most 34 * count / 8 + 2 bytes.
+
+Example: the bytes C3 FA 05 (width 1, unary 1) hold the five symbols 1, 0, 1, 0, 1.
 """
 
 import builtins
@@ -16,7 +33,13 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Vector(google.protobuf.message.Message):
-    """The sum of its parts, added to the receiver's vector in order. Parts may overlap."""
+    """The sum of its parts, which may overlap. No parts means zero. To add it with weight w, take the
+    parts in order, and for each number n that a part stands for: vector[i] = vector[i] + n * w.
+
+    For a model of d entries, a receiver refuses a vector whose parts' counts add up to more than
+    4 * d, or whose rank * rows * columns add up to more than 256 * d. It also refuses a part that
+    reaches past entry d - 1, or whose numbers could be infinite or NaN.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -34,96 +57,65 @@ global___Vector = Vector
 
 @typing.final
 class Part(google.protobuf.message.Message):
+    """`count` values c[0], c[1], ..., in one of three shapes.
+
+    Dense, with no `gaps`, `rows` or `columns`:
+      entry offset + j is c[j] * scale.
+    Sparse, with `gaps`:
+      entry offset + index[j] is c[j] * scale.
+    Factors, with `rows` and `columns`:
+      rank = count / (rows + columns), a whole number no larger than rows, columns or 256;
+      left[k][i] = c[k * rows + i] and right[k][j] = c[rank * rows + k * columns + j];
+      sum = +0, and for k = 0, 1, ..., rank - 1: sum = sum + left[k][i] * right[k][j];
+      entry offset + i * columns + j is sum * scale.
+      With codes between -255 and 255 the sum is exact, so any order gives the same bits.
+    """
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OFFSET_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
-    VALUES_FIELD_NUMBER: builtins.int
-    SPARSE_FIELD_NUMBER: builtins.int
-    FACTORS_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    FLOATS_FIELD_NUMBER: builtins.int
+    CODES_FIELD_NUMBER: builtins.int
+    FLOOR_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
     offset: builtins.int
     """Where the part begins in the flat vector."""
     count: builtins.int
-    """The number of values."""
-    @property
-    def values(self) -> global___Values: ...
-    @property
-    def sparse(self) -> global___SparseIndices: ...
-    @property
-    def factors(self) -> global___Factors: ...
-    def __init__(
-        self,
-        *,
-        offset: builtins.int = ...,
-        count: builtins.int = ...,
-        values: global___Values | None = ...,
-        sparse: global___SparseIndices | None = ...,
-        factors: global___Factors | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["factors", b"factors", "shape", b"shape", "sparse", b"sparse", "values", b"values"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "factors", b"factors", "offset", b"offset", "shape", b"shape", "sparse", b"sparse", "values", b"values"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["shape", b"shape"]) -> typing.Literal["sparse", "factors"] | None: ...
-
-global___Part = Part
-
-@typing.final
-class Values(google.protobuf.message.Message):
-    """The numbers code * scale."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    BITS_FIELD_NUMBER: builtins.int
-    SCALE_FIELD_NUMBER: builtins.int
-    CODES_FIELD_NUMBER: builtins.int
-    DEFLATED_FIELD_NUMBER: builtins.int
-    bits: builtins.int
+    """At least 1."""
     scale: builtins.float
+    floats: builtins.bytes
+    """Little-endian binary32 numbers."""
     codes: builtins.bytes
-    deflated: builtins.bool
-    def __init__(
-        self,
-        *,
-        bits: builtins.int = ...,
-        scale: builtins.float = ...,
-        codes: builtins.bytes = ...,
-        deflated: builtins.bool = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bits", b"bits", "codes", b"codes", "deflated", b"deflated", "scale", b"scale"]) -> None: ...
-
-global___Values = Values
-
-@typing.final
-class SparseIndices(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    RICE_BITS_FIELD_NUMBER: builtins.int
-    GAPS_FIELD_NUMBER: builtins.int
-    rice_bits: builtins.int
+    """Integers between -32767 and 32767, as a symbol stream. An odd symbol s is a negative code.
+    The magnitude is (s + 1) / 2 if floor = 0, and floor + s / 2 otherwise, rounded down.
+    """
+    floor: builtins.int
+    """No code has a smaller magnitude. Top-K's values all lie above a threshold, and this saves
+    their distance from zero.
+    """
     gaps: builtins.bytes
-    def __init__(
-        self,
-        *,
-        rice_bits: builtins.int = ...,
-        gaps: builtins.bytes = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["gaps", b"gaps", "rice_bits", b"rice_bits"]) -> None: ...
-
-global___SparseIndices = SparseIndices
-
-@typing.final
-class Factors(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    ROWS_FIELD_NUMBER: builtins.int
-    COLUMNS_FIELD_NUMBER: builtins.int
+    """A symbol stream s: index[0] = s[0], and index[j] = index[j - 1] + 1 + s[j]."""
     rows: builtins.int
     columns: builtins.int
     def __init__(
         self,
         *,
+        offset: builtins.int = ...,
+        count: builtins.int = ...,
+        scale: builtins.float = ...,
+        floats: builtins.bytes = ...,
+        codes: builtins.bytes = ...,
+        floor: builtins.int = ...,
+        gaps: builtins.bytes = ...,
         rows: builtins.int = ...,
         columns: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["columns", b"columns", "rows", b"rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["codes", b"codes", "floats", b"floats", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["codes", b"codes", "columns", b"columns", "count", b"count", "floats", b"floats", "floor", b"floor", "gaps", b"gaps", "offset", b"offset", "rows", b"rows", "scale", b"scale", "values", b"values"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["values", b"values"]) -> typing.Literal["floats", "codes"] | None: ...
 
-global___Factors = Factors
+global___Part = Part

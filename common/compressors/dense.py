@@ -1,0 +1,28 @@
+"""Every entry: unchanged at 32 bits, and quantized with fewer."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ef21.common.compressors import batch, toolkit
+from ef21.common.compressors.base import Residual, RowCosts, Setup
+from ef21.common.compressors.blockwise import BLOCK, Blockwise
+from ef21.common.payload import Payload
+
+
+class AllEntries(Blockwise):
+    default_value_bits = 32
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        setup.refuse_argument()
+
+    def compress_block(self, block: NDArray[np.float32], offset: int) -> Payload:
+        return toolkit.dense_payload(block, self.value_bits, offset)
+
+    def send_rows(
+        self, residual: Residual, weights: NDArray[np.float32], total: Tensor
+    ) -> RowCosts | None:
+        if self.layout.size > BLOCK:
+            return None
+        return batch.send_rows(residual, None, self.value_bits, weights, total)

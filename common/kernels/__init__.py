@@ -1,0 +1,101 @@
+"""Arithmetic on flat float32 vectors, on whichever device holds them.
+
+`add`, `descend`, `adam` and `blend` give the same bits on every CPU and GPU. Their scalars are
+rounded to float32 first, and each operation is then correctly rounded, in the order written.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+import numpy as np
+from torch import Tensor
+
+from ef21.common.kernels.backend import Backend, Residual
+from ef21.common.kernels.cpu import Cpu
+from ef21.common.kernels.portable import Portable
+from ef21.common.layout import Gradient
+from ef21.common.payload import Payload, Sparse, Values
+
+_CPU = Cpu()
+
+
+@cache
+def _accelerator(kind: str) -> Backend:
+    return Portable()
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    return _CPU if tensor.is_cpu else _accelerator(tensor.device.type)
+
+
+def add(vector: Tensor, payload: Payload, weight: float = 1.0) -> None:
+    """vector += (code·scale)·weight, part by part."""
+    backend_for(vector).add(vector, payload, float(weight))
+
+
+def descend(x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
+    """x = keep·x − rate·direction."""
+    backend_for(x).descend(x, direction, float(rate), float(keep))
+
+
+def adam(
+    x: Tensor,
+    estimate: Tensor,
+    second_moment: Tensor,
+    rate: float,
+    keep: float,
+    beta: float,
+    correction: float,
+    epsilon: float,
+) -> None:
+    """m = β·m + (1−β)·(g·g), then x = keep·x − rate·(g / (√(m·correction) + ε)).
+
+    g is the estimate, or zero where that is below 2⁻⁴⁸. An m below 2⁻¹¹⁰ becomes zero.
+    """
+    scalars = map(float, (rate, keep, beta, correction, epsilon))
+    backend_for(x).adam(x, estimate, second_moment, *scalars)
+
+
+def blend(target: Tensor, gradient_pieces: Gradient, eta: float) -> None:
+    """target = (1−η)·target + η·gradient, or zero where that is below 2⁻¹¹⁰.
+
+    The target has shape (d,) or (n, d), and the pieces follow one another along its last dimension.
+    """
+    backend = backend_for(target)
+    spans = Residual(target, gradient=gradient_pieces).spans()
+    for span, piece in zip(spans, gradient_pieces, strict=True):
+        backend.blend(target[..., span.start : span.end], piece, float(eta))
+
+
+def all_finite(pieces: Sequence[Tensor]) -> bool:
+    return not len(pieces) or backend_for(pieces[0]).all_finite(pieces)
+
+
+def squared_distance(target: Tensor, estimate: Tensor | None) -> float:
+    """‖target − estimate‖², summed in float64. All CPUs agree on it, at any thread count."""
+    return backend_for(target).squared_distance(target, estimate)
+
+
+def norm(vector: Tensor) -> float:
+    return math.sqrt(squared_distance(vector, None))
+
+
+def sum_sparse(terms: Iterable[tuple[float, Payload]]) -> Sparse:
+    """What adding each weighted payload of sparse parts to zeros would give, without the zeros."""
+    places, numbers = [np.empty(0, np.uint32)], [np.empty(0, np.float32)]
+    for weight, payload in terms:
+        for part in payload:
+            if not isinstance(part, Sparse):
+                raise TypeError(f"cannot sum a {type(part).__name__} part sparsely")
+            places.append(part.indices + np.uint32(part.offset) if part.offset else part.indices)
+            numbers.append(part.values.floats() * np.float32(weight))
+    indices = np.concatenate(places)
+    # A stable sort merges the sorted runs, and keeps each index's terms in order.
+    order = indices.argsort(kind="stable")
+    indices = indices[order]
+    first = np.ones(len(indices), np.bool_)
+    first[1:] = indices[1:] != indices[:-1]
+    sums = np.zeros(np.count_nonzero(first), np.float32)
+    np.add.at(sums, first.cumsum() - 1, np.concatenate(numbers)[order])
+    return Sparse(0, indices[first], Values(sums))

@@ -1,0 +1,111 @@
+"""What each kind of device must be able to do. The package's functions define the arithmetic."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ef21.common.layout import Gradient
+from ef21.common.payload import Payload
+
+NEGLIGIBLE = 2.0**-110
+"""A running average below this becomes zero, well before it decays into slow subnormal numbers."""
+NEGLIGIBLE_ROOT = 2.0**-48
+"""The Adam-like step takes a smaller slope for zero, since its square would be negligible."""
+
+
+class Span(NamedTuple):
+    """Entries [start, end) of a residual, which begin `skip` entries into gradient `piece`."""
+
+    start: int
+    end: int
+    piece: int = 0
+    skip: int = 0
+
+
+@dataclass(slots=True)
+class Residual:
+    """The vector target − estimate, left unevaluated so that a compressor can fuse its passes.
+
+    With a `gradient`, the momentum update target = (1−η)·target + η·gradient is still owed.
+    Whoever compresses the residual performs it, exactly once, before reading the target.
+    """
+
+    target: Tensor
+    estimate: Tensor | None = None
+    """None stands for zero."""
+    gradient: Gradient | None = None
+    eta: float = 1.0
+
+    def spans(self) -> list[Span]:
+        """The whole vector, cut where the gradient's pieces end."""
+        size = self.target.shape[-1]
+        if self.gradient is None:
+            return [Span(0, size)]
+        spans, start = [], 0
+        for index, piece in enumerate(self.gradient):
+            spans.append(Span(start, start + piece.shape[-1], index))
+            start = spans[-1].end
+        if start != size:
+            raise ValueError(f"a gradient of {start} entries cannot update a vector of {size}")
+        return spans
+
+
+class Matrix(NamedTuple):
+    """A span seen as a row-major matrix M, and its factors on the host."""
+
+    span: Span
+    left: NDArray[np.float32]
+    """rank × rows."""
+    right: NDArray[np.float32]
+    """rank × columns."""
+
+
+class Backend(ABC):
+    """Methods that read a residual also perform its momentum update, on the entries they read."""
+
+    @abstractmethod
+    def add(self, vector: Tensor, payload: Payload, weight: float) -> None: ...
+
+    @abstractmethod
+    def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None: ...
+
+    @abstractmethod
+    def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
+        """The scalars are rate, keep, beta, correction and epsilon."""
+
+    @abstractmethod
+    def blend(self, target: Tensor, gradient: Tensor, eta: float) -> None:
+        """The momentum update of one piece, of shape (size,) or (n, size)."""
+
+    @abstractmethod
+    def all_finite(self, pieces: Sequence[Tensor]) -> bool: ...
+
+    @abstractmethod
+    def squared_distance(self, target: Tensor, estimate: Tensor | None) -> float: ...
+
+    @abstractmethod
+    def read(self, residual: Residual, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
+        """Copy spans of the residual to the host."""
+
+    @abstractmethod
+    def select(
+        self, residual: Residual, k: int, threshold: int
+    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
+        """The k largest entries whose magnitude reaches `threshold`, or all such if fewer.
+
+        They come in order of index, and ties go to the lower index. The threshold is given as the
+        bits of a positive float32. NaN is larger than any number.
+        """
+
+    @abstractmethod
+    def multiply(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
+        """Set each left = right·Mᵀ."""
+
+    @abstractmethod
+    def multiply_transposed(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
+        """Set each right = left·M. The momentum update must be done already."""

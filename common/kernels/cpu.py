@@ -1,0 +1,140 @@
+"""The CPU backend: checks sizes, and hands tensors to the compiled loops as NumPy views."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ef21.common.kernels.backend import Backend, Matrix, Residual, Span
+from ef21.common.kernels.loops import elementwise, factors, selection
+from ef21.common.kernels.loops.jit import INFINITE, Floats, Indices
+from ef21.common.payload import Dense, Factors, Payload
+
+_NOTHING = np.empty(0, np.float32)
+_LANES = 256
+
+
+def _view(tensor: Tensor) -> Floats:
+    return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+
+
+def _require(fits: bool) -> None:
+    """The loops check no bounds, so a caller's mistake must stop here."""
+    if not fits:
+        raise ValueError("the sizes of a kernel's operands do not match")
+
+
+def _vectors(target: Tensor, estimate: Tensor | None) -> tuple[Floats, Floats]:
+    if estimate is None:
+        return _view(target), _NOTHING
+    first, second = _view(target), _view(estimate)
+    _require(first.shape == second.shape)
+    return first, second
+
+
+def _operands(
+    residual: Residual, spans: Sequence[Span]
+) -> list[tuple[Floats, Floats, Floats, float]]:
+    """The target, the estimate, the gradient and η for each span."""
+    target, estimate = _vectors(residual.target, residual.estimate)
+    operands = []
+    for start, end, piece, skip in spans:
+        gradient = _NOTHING
+        if residual.gradient is not None:
+            gradient = np.ascontiguousarray(_view(residual.gradient[piece])[skip:][: end - start])
+            _require(gradient.shape == (end - start,))
+        _require(end <= len(target))
+        operands.append((target[start:end], estimate[start:end], gradient, float(residual.eta)))
+    return operands
+
+
+def _strided_rows(matrix: Tensor) -> tuple[Floats, int]:
+    """The memory under a matrix whose rows are contiguous, and the distance between rows."""
+    (rows, size), stride = matrix.shape, matrix.stride(0)
+    return _view(matrix.as_strided(((rows - 1) * stride + size,), (1,))), stride
+
+
+def _tile(matrix: Matrix) -> Floats:
+    return np.zeros(factors.GROUP * matrix.right.shape[1], np.float32)
+
+
+class Cpu(Backend):
+    def add(self, vector: Tensor, payload: Payload, weight: float) -> None:
+        whole = _view(vector)
+        for part in payload:
+            out, codes, scale = whole[part.offset :], part.values.codes, float(part.values.scale)
+            if isinstance(part, Factors):
+                _require(part.rows * part.columns <= len(out))
+                left, right = part.matrices()
+                partial = np.zeros(part.columns, np.float32)
+                factors.add_product(out, left, right, scale, weight, partial)
+            elif isinstance(part, Dense):
+                _require(len(codes) <= len(out))
+                elementwise.add_dense(out, codes, scale, weight)
+            else:
+                _require(len(codes) == len(part.indices))
+                _require(elementwise.add_sparse(out, part.indices, codes, scale, weight))
+
+    def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
+        elementwise.descend(*_vectors(x, direction), rate, keep)
+
+    def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
+        _require(second_moment.shape == x.shape)
+        elementwise.adam(*_vectors(x, estimate), _view(second_moment), *scalars)
+
+    def blend(self, target: Tensor, gradient: Tensor, eta: float) -> None:
+        if target.ndim == 1:
+            old, new = _vectors(target, gradient.contiguous())
+            elementwise.blend_rows(old, 0, new, 0, 1, len(old), eta)
+        elif target.numel():
+            rows, size = target.shape
+            gradient = gradient.expand(rows, size)
+            _require(target.stride(1) == 1 or size == 1)
+            gradient = gradient if gradient.stride(1) == 1 else gradient.contiguous()
+            elementwise.blend_rows(
+                *_strided_rows(target), *_strided_rows(gradient), rows, size, eta
+            )
+
+    def all_finite(self, pieces: Sequence[Tensor]) -> bool:
+        return all(elementwise.peak_magnitude(_view(piece).ravel()) < INFINITE for piece in pieces)
+
+    def squared_distance(self, target: Tensor, estimate: Tensor | None) -> float:
+        lanes = np.zeros(_LANES)
+        first, second = _vectors(target, estimate)
+        elementwise.add_squares(lanes, first.ravel(), second.ravel())
+        return float(lanes.cumsum()[-1])
+
+    def read(self, residual: Residual, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
+        copies = []
+        for operands in _operands(residual, spans):
+            copies.append(np.empty(len(operands[0]), np.float32))
+            elementwise.advance(copies[-1], *operands, 0)
+        return copies
+
+    def select(self, residual: Residual, k: int, threshold: int) -> tuple[Indices, Floats]:
+        spans = residual.spans()
+        tile, indices, values = selection.scratch(k, spans[-1].end)
+        count = 0
+        for span, operands in zip(spans, _operands(residual, spans), strict=True):
+            threshold, count = selection.scan(
+                *operands, span.start, k, threshold, count, tile, indices, values
+            )
+        if count > k:
+            selection.keep_largest(indices, values, count, k)
+            count = k
+        return indices[:count].copy(), values[:count].copy()
+
+    def multiply(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
+        spans = [matrix.span for matrix in matrices]
+        for matrix, operands in zip(matrices, _operands(residual, spans), strict=True):
+            factors.multiply(*operands, matrix.left, matrix.right, _tile(matrix))
+
+    def multiply_transposed(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
+        target, estimate = _vectors(residual.target, residual.estimate)
+        for matrix in matrices:
+            (start, end, _, _), left, right = matrix
+            right.fill(0)
+            factors.multiply_transposed(
+                target[start:end], estimate[start:end], left, right, _tile(matrix)
+            )

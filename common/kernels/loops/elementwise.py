@@ -1,0 +1,111 @@
+"""Passes over whole vectors: the momentum update, the step rules and sums."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ef21.common.kernels.backend import NEGLIGIBLE, NEGLIGIBLE_ROOT
+from ef21.common.kernels.loops.jit import Floats, Indices, Scalar, exact, inlined, magnitude
+
+
+@inlined
+def _average(old: Scalar, new: Scalar, keep: Scalar, take: Scalar) -> Scalar:
+    mixed = keep * old + take * new
+    return np.float32(0) if abs(mixed) < np.float32(NEGLIGIBLE) else mixed
+
+
+@exact
+def blend_rows(
+    target: Floats,
+    target_stride: int,
+    gradient: Floats,
+    gradient_stride: int,
+    rows: int,
+    size: int,
+    eta: float,
+) -> None:
+    take = np.float32(eta)
+    keep = np.float32(1) - take
+    for row in range(rows):
+        old, new = target[row * target_stride :], gradient[row * gradient_stride :]
+        for j in range(size):
+            old[j] = _average(old[j], new[j], keep, take)
+
+
+@exact
+def advance(
+    out: Floats, target: Floats, estimate: Floats, gradient: Floats, eta: float, start: int
+) -> None:
+    """Update the momentum, and fill `out` with target − estimate from `start` on."""
+    target, estimate, gradient = target[start:], estimate[start:], gradient[start:]
+    take = np.float32(eta)
+    keep = np.float32(1) - take
+    # The compiler makes one vectorized loop of each combination of the two conditions.
+    for j in range(len(out)):
+        value = target[j]
+        if len(gradient):
+            value = target[j] = _average(value, gradient[j], keep, take)
+        out[j] = value - estimate[j] if len(estimate) else value
+
+
+@exact
+def peak_magnitude(values: Floats) -> Scalar:
+    peak: Scalar = np.int32(0)
+    for j in range(len(values)):
+        peak = max(peak, magnitude(values[j]))
+    return peak
+
+
+@exact
+def add_squares(lanes: NDArray[np.float64], target: Floats, estimate: Floats) -> None:
+    """Sum (target − estimate)² in a fixed order that still vectorizes."""
+    for start in range(0, len(target), len(lanes)):
+        first, second = target[start : start + len(lanes)], estimate[start:]
+        for j in range(len(first)):
+            value = np.float64(first[j] - second[j] if len(second) else first[j])
+            lanes[j] += value * value
+
+
+@exact
+def add_dense(vector: Floats, codes: NDArray[Any], scale: float, weight: float) -> None:
+    for j in range(len(codes)):
+        vector[j] += np.float32(codes[j]) * np.float32(scale) * np.float32(weight)
+
+
+@exact
+def add_sparse(
+    vector: Floats, indices: Indices, codes: NDArray[Any], scale: float, weight: float
+) -> bool:
+    """Return whether every index was in range."""
+    for j in range(len(codes)):
+        if indices[j] >= len(vector):
+            return False
+        vector[indices[j]] += np.float32(codes[j]) * np.float32(scale) * np.float32(weight)
+    return True
+
+
+@exact
+def descend(x: Floats, direction: Floats, rate: float, keep: float) -> None:
+    for j in range(len(x)):
+        x[j] = np.float32(keep) * x[j] - np.float32(rate) * direction[j]
+
+
+@exact
+def adam(
+    x: Floats,
+    estimate: Floats,
+    second_moment: Floats,
+    rate: float,
+    keep: float,
+    beta: float,
+    correction: float,
+    epsilon: float,
+) -> None:
+    take = np.float32(1) - np.float32(beta)
+    for j in range(len(x)):
+        slope = np.float32(0) if abs(estimate[j]) < np.float32(NEGLIGIBLE_ROOT) else estimate[j]
+        moment = _average(second_moment[j], slope * slope, np.float32(beta), take)
+        second_moment[j] = moment
+        spread = np.sqrt(moment * np.float32(correction)) + np.float32(epsilon)
+        x[j] = np.float32(keep) * x[j] - np.float32(rate) * (slope / spread)

@@ -1,0 +1,163 @@
+"""Products of a matrix with thin factors, and the small algebra between them.
+
+A factor holds one direction a row: `left` is rank × rows and `right` is rank × columns.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ef21.common.kernels.loops.elementwise import advance
+from ef21.common.kernels.loops.jit import Floats, Scalar, exact, inlined, reordered
+from ef21.common.kernels.loops.quantizer import dot
+
+GROUP = 4
+"""Rows or directions handled at once, so that each load serves several products."""
+
+_DEPENDENT = 1e-8
+"""A direction that keeps less than this share of its square norm repeats the earlier ones."""
+_DITHER = 0.03
+
+
+@reordered
+def multiply(
+    target: Floats,
+    estimate: Floats,
+    gradient: Floats,
+    eta: float,
+    left: Floats,
+    right: Floats,
+    tile: Floats,
+) -> None:
+    """Update the momentum, and set left = right·Mᵀ for M = target − estimate."""
+    rows, columns = left.shape[1], right.shape[1]
+    a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
+    for row in range(0, rows, GROUP):
+        height = min(GROUP, rows - row)
+        advance(tile[: height * columns], target, estimate, gradient, eta, row * columns)
+        for k in range(len(left)):
+            p = q = r = s = np.float32(0)
+            for j in range(columns):
+                p += a[j] * right[k, j]
+                q += b[j] * right[k, j]
+                r += c[j] * right[k, j]
+                s += d[j] * right[k, j]
+            sums = (p, q, r, s)
+            for i in range(height):
+                left[k, row + i] = sums[i]
+
+
+@inlined
+def _four(line: Floats, start: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    """The entries from `start` on, and zeros past the end."""
+    rest, zero = len(line) - start, np.float32(0)
+    return (
+        line[start],
+        line[start + 1] if rest > 1 else zero,
+        line[start + 2] if rest > 2 else zero,
+        line[start + 3] if rest > 3 else zero,
+    )
+
+
+@reordered
+def multiply_transposed(
+    target: Floats, estimate: Floats, left: Floats, right: Floats, tile: Floats
+) -> None:
+    """Add left·M to `right`. The tile must start finite."""
+    rows, columns = left.shape[1], right.shape[1]
+    a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
+    for row in range(0, rows, GROUP):
+        height = min(GROUP, rows - row)
+        advance(tile[: height * columns], target, estimate, tile[:0], 0.0, row * columns)
+        for k in range(len(left)):
+            p, q, r, s = _four(left[k], row)
+            for j in range(columns):
+                right[k, j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
+
+
+@exact
+def add_product(
+    vector: Floats, left: Floats, right: Floats, scale: float, weight: float, partial: Floats
+) -> None:
+    """Add weight·scale·leftᵀ·right, summed in order. `partial` is a row of zeros."""
+    rank, columns = right.shape
+    for row in range(left.shape[1]):
+        out = vector[row * columns :]
+        for k in range(0, rank, GROUP):
+            # Past the rank, products are zero and leave the sum as it is.
+            p, q, r, s = _four(left[:, row], k)
+            a, b = right[k], right[min(k + 1, rank - 1)]
+            c, d = right[min(k + 2, rank - 1)], right[min(k + 3, rank - 1)]
+            if k + GROUP < rank:
+                for j in range(columns):
+                    before = partial[j] if k else np.float32(0)
+                    partial[j] = before + p * a[j] + q * b[j] + r * c[j] + s * d[j]
+            else:
+                for j in range(columns):
+                    total = partial[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
+                    out[j] += total * np.float32(scale) * np.float32(weight)
+
+
+@inlined
+def _subtract(line: Floats, other: Floats, times: Scalar) -> None:
+    for j in range(len(line)):
+        line[j] -= np.float32(times) * other[j]
+
+
+@inlined
+def _rescale(line: Floats, times: Scalar) -> None:
+    for j in range(len(line)):
+        line[j] = np.float64(line[j]) * times
+
+
+@exact
+def orthonormalize(left: Floats) -> bool:
+    """Gram-Schmidt, setting dependent directions to zero. Return whether all was finite."""
+    for k in range(len(left)):
+        before = dot(left[k], left[k])
+        if not before < np.inf:
+            return False
+        for earlier in range(k):
+            _subtract(left[k], left[earlier], dot(left[k], left[earlier]))
+        after = dot(left[k], left[k])
+        _rescale(left[k], 1 / np.sqrt(after) if after > _DEPENDENT * before else 0.0)
+    return True
+
+
+@exact
+def fit(left: Floats, right: Floats, gram: NDArray[np.float64]) -> None:
+    """Turn right = left·M into the least-squares solution of leftᵀ·right ≈ M."""
+    rank = len(left)
+    for k in range(rank):
+        for other in range(k, rank):
+            gram[k, other] = dot(left[k], left[other])
+        # Elimination on the upper triangle. A direction with no pivot is left out of the fit.
+        length = gram[k, k]
+        for earlier in range(k):
+            times = gram[earlier, k] * gram[earlier, earlier]
+            _subtract(right[k], right[earlier], times)
+            for other in range(k, rank):
+                gram[k, other] -= times * gram[earlier, other]
+        gram[k, k] = 1 / gram[k, k] if gram[k, k] > 0.01 * length else 0.0
+    for k in range(rank - 1, -1, -1):
+        for later in range(k + 1, rank):
+            _subtract(right[k], right[later], gram[k, later])
+        _rescale(right[k], gram[k, k])
+
+
+@exact
+def refresh(right: Floats, seed: int) -> None:
+    """Make the next round's start: unit directions plus a little noise.
+
+    The noise revives a direction that vanished, and reaches rows and columns that a start with
+    exact zeros would never see.
+    """
+    columns = right.shape[1]
+    noise = np.float32(_DITHER / np.sqrt(columns) / 2**31)
+    for k in range(len(right)):
+        square = dot(right[k], right[k])
+        _rescale(right[k], 1 / np.sqrt(square) if square > 0 else 0.0)
+        for j in range(columns):
+            mixed = np.uint32(np.uint32(seed + k * columns + j) * np.uint32(0x9E3779B1))
+            mixed = np.uint32(np.uint32(mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA6B))
+            mixed = np.uint32(np.uint32(mixed ^ (mixed >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+            right[k, j] += noise * np.float32(np.int32(mixed))

@@ -1,0 +1,105 @@
+"""How loops are compiled, and the machine instructions that numba does not expose."""
+
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
+Codes: TypeAlias = NDArray[np.int16]
+Indices: TypeAlias = NDArray[np.uint32]
+Scalar: TypeAlias = Any
+"""A number of a fixed width. Inside a loop, NumPy's scalar types are casts."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+MASK_WIDTH = 64
+
+
+@cache
+def _sources_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
+
+
+def _compile(function: _Function, **options: Any) -> _Function:
+    # numba's cache notices changes to a function's own file only, not to the files of its callees.
+    function.__qualname__ += f"_{_sources_digest()}"
+    # Without the runtime, a slice costs no atomic reference count.
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False, "fastmath": False} | options
+    options["no_cfunc_wrapper"] = True
+    try:
+        return cast(_Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return cast(_Function, numba.njit(**options)(function))
+
+
+def exact(function: _Function) -> _Function:
+    """Compile with every operation rounded as written, for the same bits on every machine."""
+    return _compile(function)
+
+
+def reordered(function: _Function) -> _Function:
+    """Compile with sums reordered and fused. The bits repeat on one machine only."""
+    return _compile(function, fastmath={"reassoc", "contract"})
+
+
+def inlined(function: _Function) -> _Function:
+    """Compile an exact step of other loops, which Python cannot call."""
+    return _compile(function, forceinline=True, no_cpython_wrapper=True)
+
+
+def _count_zeros(instruction: str) -> Any:
+    def define(_context: Any, _word: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            return getattr(builder, instruction)(arguments[0], ir.IntType(1)(0))
+
+        return numba.int64(numba.uint64), generate
+
+    return intrinsic(define)
+
+
+trailing_zeros = _count_zeros("cttz")
+leading_zeros = _count_zeros("ctlz")
+
+
+def _define_magnitude(_context: Any, _value: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        return builder.and_(builder.bitcast(arguments[0], word), word(0x7FFFFFFF))
+
+    return numba.int32(numba.float32), generate
+
+
+magnitude = intrinsic(_define_magnitude)
+"""A float32's bits without the sign. They sort as |value| does, with NaN above infinity."""
+
+INFINITE = 0x7F800000
+"""The least magnitude that is not finite."""
+
+
+def _define_mask(_context: Any, values: Any, _start: Any, _threshold: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        lanes = ir.VectorType(word, MASK_WIDTH)
+        data = context.make_array(values)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), lanes.as_pointer())
+        magnitudes = builder.and_(builder.load(address, align=4), lanes([0x7FFFFFFF] * MASK_WIDTH))
+        first = builder.insert_element(lanes(None), arguments[2], word(0))
+        reached = builder.icmp_signed(
+            ">=", magnitudes, builder.shuffle_vector(first, first, lanes(None))
+        )
+        return builder.bitcast(reached, ir.IntType(MASK_WIDTH))
+
+    return numba.uint64(values, numba.int64, numba.int32), generate
+
+
+reaching_mask = intrinsic(_define_mask)
+"""(values, start, threshold): bit j says that magnitude(values[start + j]) >= threshold."""

@@ -1,0 +1,195 @@
+"""The backend for any other device, in plain torch. It works in blocks to keep scratch small."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ef21.common.kernels.backend import NEGLIGIBLE, NEGLIGIBLE_ROOT, Backend, Matrix, Residual, Span
+from ef21.common.payload import Dense, Factors, Payload, Sparse
+
+BLOCK = 1 << 22
+LAST_INDEX = (1 << 32) - 1
+
+
+def _float32(scalar: float) -> float:
+    return float(np.float32(scalar))
+
+
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(tensor.split(BLOCK, dim=-1) for tensor in tensors), strict=True)
+
+
+def _average(old: Tensor, new: Tensor, keep: float, take: float) -> None:
+    old.mul_(keep).add_(new * take)
+    old.masked_fill_(old.abs() < NEGLIGIBLE, 0)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    """A float64 root or quotient rounds to the correct float32, which torch's own may not be."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def _row_blocks(matrix: Matrix) -> Iterator[tuple[slice, Span]]:
+    (start, end, piece, skip), columns = matrix.span, matrix.right.shape[1]
+    height = max(BLOCK // columns, 1)
+    for row in range(0, matrix.left.shape[1], height):
+        first = row * columns
+        last = min(start + first + height * columns, end)
+        yield slice(row, row + height), Span(start + first, last, piece, skip + first)
+
+
+def gradient_of(residual: Residual, span: Span) -> Tensor | None:
+    if residual.gradient is None:
+        return None
+    return residual.gradient[span.piece].detach().narrow(0, span.skip, span.end - span.start)
+
+
+class Portable(Backend):
+    def upload(self, array: NDArray[Any], device: torch.device) -> Tensor:
+        """Copy an array to the device. Indices arrive as int32 with the same bits."""
+        host = torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
+        if device.type == "cuda":
+            return host.pin_memory().to(device, non_blocking=True)
+        return host.to(device)
+
+    def download(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        """Copy tensors of one type to the host, waiting for the device once."""
+        if not tensors:
+            return []
+        joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        host = torch.empty(len(joined), dtype=joined.dtype, pin_memory=joined.is_cuda).copy_(joined)
+        pieces = host.split([tensor.numel() for tensor in tensors])
+        return [piece.view(like.shape).numpy() for piece, like in zip(pieces, tensors, strict=True)]
+
+    def add(self, vector: Tensor, payload: Payload, weight: float) -> None:
+        for part in payload:
+            out = vector.detach()[part.offset :]
+            codes = self.upload(part.values.codes, vector.device)
+            scalars = _float32(part.values.scale), _float32(weight)
+            if isinstance(part, Factors):
+                self.add_factors(out[: part.rows * part.columns], part, codes, *scalars)
+            elif isinstance(part, Dense):
+                self.add_dense(out[: len(codes)], codes, *scalars)
+            else:
+                self.add_sparse(out, part, codes, *scalars)
+
+    def add_dense(self, out: Tensor, codes: Tensor, scale: float, weight: float) -> None:
+        for block, numbers in _blocks(out, codes):
+            block.add_(numbers.float() * scale * weight)
+
+    def add_sparse(
+        self, out: Tensor, part: Sparse, codes: Tensor, scale: float, weight: float
+    ) -> None:
+        indices = self.upload(part.indices, out.device).long() & LAST_INDEX
+        out[indices] += codes.float() * scale * weight
+
+    def add_factors(
+        self, out: Tensor, part: Factors, codes: Tensor, scale: float, weight: float
+    ) -> None:
+        # Not a matrix product, whose order and precision depend on the device and on settings.
+        left, right = codes.float().split([part.rank * part.rows, part.rank * part.columns])
+        left, right = left.view(-1, part.rows), right.view(-1, part.columns)
+        height = max(BLOCK // part.columns, 1)
+        blocks = out.view(part.rows, part.columns).split(height)
+        for block, lefts in zip(blocks, left.split(height, dim=1), strict=True):
+            total = torch.zeros_like(block)
+            for column, row in zip(lefts, right, strict=True):
+                total += column[:, None] * row
+            block.add_(total.mul_(scale).mul_(weight))
+
+    def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
+        for block, slope in _blocks(x.detach(), direction):
+            block.mul_(_float32(keep)).sub_(slope * _float32(rate))
+
+    def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
+        rate, keep, beta, correction, epsilon = map(_float32, scalars)
+        for block, slope, moment in _blocks(x, estimate, second_moment):
+            slope = slope.masked_fill(slope.abs() < NEGLIGIBLE_ROOT, 0)
+            _average(moment, slope * slope, beta, _float32(1 - beta))
+            spread = _widen(moment * correction).sqrt_().float() + epsilon
+            direction = (_widen(slope) / spread).float().to(x.device)
+            self.descend(block, direction, rate, keep)
+
+    def blend(self, target: Tensor, gradient: Tensor, eta: float) -> None:
+        for old, new in _blocks(target, gradient.detach()):
+            _average(old, new, _float32(1 - _float32(eta)), _float32(eta))
+
+    def all_finite(self, pieces: Sequence[Tensor]) -> bool:
+        ends = [end for piece in pieces if piece.numel() for end in torch.aminmax(piece.detach())]
+        return not ends or bool(torch.stack(ends).isfinite().all())
+
+    def squared_distance(self, target: Tensor, estimate: Tensor | None) -> float:
+        differences = (
+            target.split(BLOCK, dim=-1)
+            if estimate is None
+            else (first - second for first, second in _blocks(target, estimate))
+        )
+        return float(sum(_widen(block).square_().sum() for block in differences))
+
+    def evaluate(self, residual: Residual, span: Span) -> Tensor:
+        """A span of the residual on its device, for reading only."""
+        target = residual.target[span.start : span.end]
+        if (gradient := gradient_of(residual, span)) is not None:
+            self.blend(target, gradient, residual.eta)
+        if residual.estimate is None:
+            return target
+        return target - residual.estimate[span.start : span.end]
+
+    def read(self, residual: Residual, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
+        return self.download([self.evaluate(residual, span) for span in spans])
+
+    def select(
+        self, residual: Residual, k: int, threshold: int
+    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
+        keys = torch.empty(0, dtype=torch.int64, device=residual.target.device)
+        for start, end, piece, _ in residual.spans():
+            for first in range(start, end, BLOCK):
+                span = Span(first, min(first + BLOCK, end), piece, first - start)
+                magnitudes = self.evaluate(residual, span).view(torch.int32) & 0x7FFFFFFF
+                places = (magnitudes >= threshold).nonzero()[:, 0]
+                found = (magnitudes[places].long() << 32) | (LAST_INDEX - first - places)
+                keys = torch.cat([keys, found])
+                if len(keys) > 2 * k:
+                    keys = keys.topk(k, sorted=False).values
+        return self.fetch_largest(residual, keys, k)
+
+    def fetch_largest(
+        self, residual: Residual, keys: Tensor, k: int
+    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
+        """A key holds a magnitude above the complement of its index, so no two of them tie."""
+        if len(keys) > k:
+            keys = keys.topk(k, sorted=False).values
+        indices = (LAST_INDEX - (keys & LAST_INDEX)).sort().values
+        values = residual.target[indices]
+        if residual.estimate is not None:
+            values -= residual.estimate[indices]
+        places, bits = self.download([indices.int(), values.view(torch.int32)])
+        return places.view(np.uint32).copy(), bits.view(np.float32).copy()
+
+    def multiply(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
+        device = residual.target.device
+        with torch.autocast(device.type, enabled=False):
+            lefts = [self.left_of(residual, m, self.upload(m.right, device)) for m in matrices]
+        for matrix, left in zip(matrices, self.download(lefts), strict=True):
+            matrix.left[:] = left
+
+    def multiply_transposed(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
+        device = residual.target.device
+        with torch.autocast(device.type, enabled=False):
+            rights = [self.right_of(residual, m, self.upload(m.left, device)) for m in matrices]
+        for matrix, right in zip(matrices, self.download(rights), strict=True):
+            matrix.right[:] = right
+
+    def left_of(self, residual: Residual, matrix: Matrix, right: Tensor) -> Tensor:
+        blocks = (self.evaluate(residual, span) for _, span in _row_blocks(matrix))
+        return torch.cat([right @ block.view(-1, right.shape[1]).T for block in blocks], dim=1)
+
+    def right_of(self, residual: Residual, matrix: Matrix, left: Tensor) -> Tensor:
+        right = left.new_zeros(matrix.right.shape)
+        for rows, span in _row_blocks(matrix):
+            right.addmm_(left[:, rows], self.evaluate(residual, span).view(-1, right.shape[1]))
+        return right

@@ -1,0 +1,82 @@
+"""A part's indices and integer codes as the bit streams that vector.proto defines."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ef21.common.errors import ProtocolError
+from ef21.common.kernels.loops import rice
+from ef21.common.payload import Packed, Part, Payload, Sparse
+
+PART_BYTES = 16
+"""About what a part's offset, count, scale and framing take."""
+
+MAX_CODE = 32767
+
+
+def packed_size(payload: Payload) -> int:
+    """The bytes of values and indices, plus `PART_BYTES` for each part."""
+    size = 0
+    for part in payload:
+        _, codes, gaps = pack(part)
+        size += PART_BYTES + (len(codes) or part.values.codes.nbytes) + len(gaps)
+    return size
+
+
+def pack(part: Part) -> Packed:
+    """Code a part, once. Float values travel as they are, and leave `codes` empty."""
+    if part.packed is not None:
+        return part.packed
+    floor, codes, gaps = 0, b"", b""
+    numbers = part.values.codes
+    if numbers.dtype != np.float32 and len(numbers):
+        symbols = np.empty(len(numbers), np.uint32)
+        floor = rice.fold_codes(numbers.astype(np.int16, casting="safe", copy=False), symbols)
+        codes = _write(symbols)
+    if isinstance(part, Sparse) and len(part.indices):
+        symbols = np.empty(len(part.indices), np.uint32)
+        rice.fold_indices(part.indices, symbols)
+        gaps = _write(symbols)
+    return remember(part, Packed(floor, codes, gaps))
+
+
+def remember(part: Part, packed: Packed) -> Packed:
+    object.__setattr__(part, "packed", packed)
+    return packed
+
+
+def unpack_codes(stream: bytes, count: int, floor: int) -> tuple[NDArray[np.int16], int]:
+    """The codes, and their largest magnitude."""
+    symbols = _read(stream, count, "values")
+    codes = np.empty(count, np.int16)
+    peak = rice.unfold_codes(symbols, floor, codes)
+    if peak > MAX_CODE:
+        raise ProtocolError(f"a vector holds the code {peak}, and the limit is {MAX_CODE}")
+    return codes, peak
+
+
+def unpack_indices(stream: bytes, count: int, room: int) -> NDArray[np.uint32]:
+    """Increasing indices, all below `room`."""
+    indices = _read(stream, count, "indices")
+    if rice.unfold_indices(indices) >= room:
+        raise ProtocolError("a vector holds an index past the end of the model")
+    return indices
+
+
+def _most_bytes(count: int) -> int:
+    return rice.MAX_SYMBOL_BITS * count // 8 + 2
+
+
+def _write(symbols: rice.Symbols) -> bytes:
+    words = np.zeros(_most_bytes(len(symbols)) // 8 + 1 + rice.SPARE_WORDS, np.uint64)
+    length = rice.write(symbols, words)
+    return words.data.cast("B")[:length].tobytes()
+
+
+def _read(stream: bytes, count: int, content: str) -> rice.Symbols:
+    # Each block takes a bit at least, so a short message cannot claim a large allocation.
+    if count <= 8 * rice.BLOCK * len(stream) and len(stream) <= _most_bytes(count):
+        words = np.frombuffer(stream + bytes(8 * rice.SPARE_WORDS + -len(stream) % 8), np.uint64)
+        symbols = np.empty(count, np.uint32)
+        if rice.read(words, len(stream), symbols):
+            return symbols
+    raise ProtocolError(f"a vector's {len(stream)} bytes of {content} do not hold {count} of them")
