@@ -45,10 +45,13 @@ class Neolithic(ErrorFeedback):
     """Footnote 16: R = ⌈d/K⌉ messages a round, each compressing what the others left of p."""
 
     def drain(self, channel: Channel) -> None:
-        kept = channel.send(Residual(self.error))
-        for _ in range(1, math.ceil(self.layout.size / kept) if kept else 0):
-            if not channel.send(Residual(self.error)):
+        size = self.layout.size
+        sent = kept = channel.send(Residual(self.error))
+        for _ in range(1, math.ceil(size / kept) if kept else 0):
+            # Narrow values can round part of the first message to zero, which understates K.
+            if sent >= 2 * size or not (count := channel.send(Residual(self.error))):
                 break
+            sent += count
 
 
 class Sgd(ErrorFeedback):

@@ -1,0 +1,78 @@
+"""Sixteen float32 numbers as one value in numba code.
+
+numba vectorizes only long loops, and a loop over ten classes is not one. LLVM maps this type to
+whatever vector registers the processor has.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LANES = 16
+
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _Lanes(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name="lanes")
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Of the `arguments[1]`th group of lanes in the contiguous array `arguments[0]`."""
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    vectors = builder.bitcast(data, _VECTOR.as_pointer())
+    return builder.gep(vectors, [arguments[1]], source_etype=_VECTOR)
+
+
+@intrinsic
+def load(typing: Any, array: Any, group: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, signature, arguments), align=4, typ=_VECTOR)
+
+    return _Lanes()(array, types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, group: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+
+    return types.void(array, types.int64, lanes), emit
+
+
+@intrinsic
+def add_multiple(typing: Any, total: Any, factor: Any, lanes: Any) -> Any:
+    """total + factor·lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = builder.insert_element(_VECTOR(None), arguments[1], ir.IntType(32)(0))
+        factors = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+        return builder.fadd(arguments[0], builder.fmul(factors, arguments[2]))
+
+    return _Lanes()(total, types.float32, lanes), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start bringing array[index] into the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        # For reading, to stay in every level, as data.
+        options = [cgutils.int32_t(option) for option in (0, 3, 1)]
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *options])
+
+    return types.void(array, types.int64), emit

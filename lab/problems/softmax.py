@@ -1,0 +1,125 @@
+"""The kernel for the logistic regression's gradients, over the nonzero entries of its examples.
+
+Examples are the rows of a CSR matrix whose last column is all ones, for the bias. Weights and
+gradients are held transposed, as (blocks of classes, columns, `LANES`), so that one entry of an
+example costs one vector operation. Gradients leave in the model's layout: the matrix, then the bias.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from ef21.lab.problems.lanes import LANES, add_multiple, load, prefetch, store
+
+Array: TypeAlias = NDArray[Any]
+
+
+class Examples(NamedTuple):
+    starts: Array
+    columns: Array
+    entries: Array
+    labels: Array
+
+
+@njit(cache=True)
+def add_gradients(
+    examples: Examples, weights: Array, classes: int, rows: Array, bounds: Array, out: Array
+) -> Array:
+    """Add the gradient of the mean cross-entropy over rows[bounds[i]:bounds[i + 1]] to out[i].
+
+    Returns each of those means.
+    """
+    blocks, width, _ = weights.shape
+    losses = np.zeros(len(out))
+    errors = np.zeros(blocks * LANES, np.float32)
+    sums = np.zeros(weights.size + LANES, np.float32)
+    # A vector that straddles two cache lines is slow to store and to read back.
+    skip = -(sums.ctypes.data // 4) % LANES
+    transposed = sums[skip : skip + weights.size].reshape(weights.shape)
+    for worker in range(len(out)):
+        batch = rows[bounds[worker] : bounds[worker + 1]]
+        # Transposing costs as much as adding one example with an entry in every column.
+        direct = (examples.starts[batch + 1] - examples.starts[batch]).sum() < width
+        for position in range(bounds[worker], bounds[worker + 1]):
+            _prefetch_row(examples, rows[min(position + 2, len(rows) - 1)])
+            row = rows[position]
+            start, end = examples.starts[row], examples.starts[row + 1]
+            columns, entries = examples.columns[start:end], examples.entries[start:end]
+            _predict(weights, columns, entries, errors)
+            losses[worker] += _compare(errors, classes, examples.labels[row], len(batch))
+            if direct:
+                _add_directly(out[worker], columns, entries, errors[:classes])
+            else:
+                _add_transposed(transposed, columns, entries, errors)
+        if not direct:
+            _move(transposed, classes, out[worker])
+    return losses
+
+
+@njit(inline="always")
+def _prefetch_row(examples: Examples, row: int) -> None:
+    """A batch's rows lie at random, and waiting for them would take as long as the arithmetic."""
+    prefetch(examples.labels, row)
+    for at in range(examples.starts[row], examples.starts[row + 1], LANES):
+        prefetch(examples.entries, at)
+        prefetch(examples.columns, at)
+
+
+@njit(inline="always")
+def _predict(weights: Array, columns: Array, entries: Array, logits: Array) -> None:
+    logits[:] = 0
+    for block in range(len(weights)):
+        total, first = load(logits, block), block * weights.shape[1]
+        for at in range(len(columns)):
+            total = add_multiple(total, entries[at], load(weights, first + columns[at]))
+        store(logits, block, total)
+
+
+@njit(inline="always")
+def _compare(logits: Array, classes: int, label: int, batch: int) -> float:
+    """Turn the logits into (softmax − one-hot) / batch, and return the cross-entropy / batch."""
+    largest = logits[0]
+    for index in range(1, classes):
+        largest = max(largest, logits[index])
+    margin, total = largest - logits[label], np.float32(0)
+    for index in range(classes):
+        logits[index] = np.exp(logits[index] - largest)
+        total += logits[index]
+    scale = np.float32(1 / batch) / total
+    for index in range(classes):
+        logits[index] *= scale
+    logits[label] -= np.float32(1 / batch)
+    return float(margin + np.log(total)) / batch
+
+
+@njit(inline="always")
+def _add_transposed(sums: Array, columns: Array, entries: Array, errors: Array) -> None:
+    for block in range(len(sums)):
+        error, first = load(errors, block), block * sums.shape[1]
+        for at in range(len(columns)):
+            group = first + columns[at]
+            store(sums, group, add_multiple(load(sums, group), entries[at], error))
+
+
+@njit(inline="always")
+def _add_directly(out: Array, columns: Array, entries: Array, errors: Array) -> None:
+    features = len(out) // len(errors) - 1
+    for index, error in enumerate(errors):
+        row = out[index * features :]
+        for at in range(len(columns) - 1):
+            row[columns[at]] += error * entries[at]
+        out[len(errors) * features + index] += error
+
+
+@njit(inline="always")
+def _move(sums: Array, classes: int, out: Array) -> None:
+    """Add the transposed sums to a gradient, and clear them."""
+    features = sums.shape[1] - 1
+    for index in range(classes):
+        source, row = sums[index // LANES, :, index % LANES], out[index * features :]
+        for column in range(features):
+            row[column] += source[column]
+        out[classes * features + index] += source[features]
+    sums.reshape(-1)[:] = 0

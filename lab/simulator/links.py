@@ -1,0 +1,130 @@
+"""All workers' uplinks and the master's downlink, as one `Channel` over vectors of shape (n, d)."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ef21.common import compressors, kernels, methods
+from ef21.common.compressors.base import Compressor, Residual, RowCosts
+from ef21.common.downlink import CompressedDownlink, Downlink, ExactDownlink
+from ef21.common.methods.channel import Outbox
+from ef21.common.payload import Dense, Payload, Values
+from ef21.common.replica import Change, Replica
+from ef21.common.settings.job import Job
+from ef21.common.settings.resolve import LOSSLESS_DOWNLINKS, choose_downlink
+from ef21.lab.simulator.traffic import Traffic, encoded_size
+
+
+class Links:
+    """Each worker has the outbox and the compressor that it has on the cluster, so bits agree."""
+
+    def __init__(self, job: Job, replica: Replica, weights: NDArray[np.float32]) -> None:
+        self.traffic = Traffic(job.workers)
+        self.downlink_name = choose_downlink(job, [job.method.uplink])
+        self._job = job
+        self._replica = replica
+        self._weights = weights
+        self._cumulative = methods.lookup(job.method.name).cumulative
+        self._downlink: Downlink = ExactDownlink(cumulative=self._cumulative)
+        if self.downlink_name not in LOSSLESS_DOWNLINKS:
+            compressor = self._compressor(self.downlink_name, job.seed)
+            self._downlink = CompressedDownlink(compressor, replica.estimate)
+
+    def send(self, residual: Residual, unit: float = 1.0) -> int:
+        counts = [box.send(_row(residual, i), unit) for i, box in enumerate(self._outboxes)]
+        self.traffic.values_up += sum(counts)
+        return max(counts)
+
+    def send_whole(self, vector: Tensor) -> None:
+        for outbox, row in zip(self._outboxes, vector, strict=True):
+            outbox.send_whole(row)
+        self.traffic.values_up += vector.numel()
+
+    def exchange(self) -> Change:
+        """End the round: gather the messages, and return the broadcast's change in ĝ."""
+        return self._broadcast(self._downlink.combine(self._gather(), self._replica.estimate))
+
+    @cached_property
+    def _outboxes(self) -> list[Outbox]:
+        uplink, first = self._job.method.uplink, self._job.seed + 1
+        return [Outbox(self._compressor(uplink, first + i)) for i in range(self._job.workers)]
+
+    def _compressor(self, spec: str, seed: int) -> Compressor:
+        return compressors.create(
+            spec,
+            self._replica.layout,
+            value_bits=self._job.method.value_bits,
+            seed=seed,
+            adaptive_step=self._job.step.rule == "adamw",
+        )
+
+    def _gather(self) -> list[tuple[float, Payload]]:
+        payloads = [outbox.take() for outbox in self._outboxes]
+        for worker, payload in enumerate(payloads):
+            self.traffic.book_update(worker, payload)
+        return list(zip(self._weights.tolist(), payloads, strict=True))
+
+    def _broadcast(self, change: Change, sizes: tuple[int, int] | None = None) -> Change:
+        if self.downlink_name == "dense":
+            sizes = (self._replica.x.nbytes, 0)
+        parts = tuple(part for _, payload in change.terms for part in payload)
+        self.traffic.book_broadcast(sizes or encoded_size(parts))
+        return change
+
+
+class BatchedLinks(Links):
+    """Sends all rows in one call where the compressor can, and keeps only the messages' sum.
+
+    Messages and byte counts are the cluster's. ĝ differs by the rounding of another order of sums.
+    """
+
+    def __init__(self, job: Job, replica: Replica, weights: NDArray[np.float32]) -> None:
+        super().__init__(job, replica, weights)
+        self._total = torch.zeros_like(replica.x)
+        self._shared = self._compressor(job.method.uplink, job.seed + 1)
+        # A subclass that changes `compress` would inherit a `send_rows` that ignores the change.
+        self._offers_rows = "send_rows" in vars(type(self._shared))
+        self._outboxes_used = False
+
+    def send(self, residual: Residual, unit: float = 1.0) -> int:
+        costs = None
+        if self._offers_rows and unit == 1:
+            costs = self._shared.send_rows(residual, self._weights, self._total)
+        if costs is None:
+            self._outboxes_used = True
+            return super().send(residual, unit)
+        self._book(costs)
+        return int(costs.entries.max())
+
+    def send_whole(self, vector: Tensor) -> None:
+        self._total.addmv_(vector.T, torch.from_numpy(self._weights))
+        entries = np.full(len(vector), vector.shape[1])
+        self._book(RowCosts(entries, 4 * entries, 0 * entries))
+
+    def exchange(self) -> Change:
+        if self._outboxes_used:
+            for weight, payload in self._gather():
+                kernels.add(self._total, payload, weight)
+        total, self._total = self._total, torch.zeros_like(self._total)
+        terms = ((1.0, (Dense(0, Values(total.numpy())),)),)
+        if self.downlink_name in LOSSLESS_DOWNLINKS:
+            change = Change(terms, from_zero=not self._cumulative)
+            return self._broadcast(change, self.traffic.exact_broadcast(total))
+        return self._broadcast(self._downlink.combine(terms, self._replica.estimate))
+
+    def _book(self, costs: RowCosts) -> None:
+        self.traffic.book_rows(costs)
+        self.traffic.values_up += int(costs.entries.sum())
+
+
+def _row(residual: Residual, worker: int) -> Residual:
+    estimate, gradient = residual.estimate, residual.gradient
+    return Residual(
+        residual.target[worker],
+        None if estimate is None else estimate[worker],
+        None if gradient is None else [piece[worker] for piece in gradient],
+        residual.eta,
+    )
