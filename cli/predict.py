@@ -1,9 +1,9 @@
 """`ef21 predict`: label new rows with a run's model."""
 
 import csv
-import sys
+import io
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -33,26 +33,30 @@ def predict(
     marks: dict[bool | None, Literal[".", ","]] = {True: ",", False: "."}
     predictions = lab.predict(run, data, marks.get(decimal_comma))
     if out is None:
-        _write(predictions, sys.stdout)
+        typer.echo(_as_csv(predictions), nl=False)
     else:
         try:
-            with out.open("x", encoding="utf-8", newline="") as stream:
-                _write(predictions, stream)
+            with out.open("xb") as stream:
+                stream.write(_as_csv(predictions))
         except OSError as error:
             raise InputError(f"cannot write {out}: {error.strerror}") from None
     if count := predictions.unknown_entries:
         typer.echo(f"Left out {count:,} entries past the model's last feature.", err=True)
+    if count := predictions.unknown_labels:
+        typer.echo(f"{count:,} rows have a label that the model does not know.", err=True)
     if predictions.accuracy is not None:
         rows = len(predictions.labels)
         typer.echo(f"Accuracy: {predictions.accuracy:.2%} of {rows:,} rows.", err=True)
 
 
-def _write(predictions: "Predictions", stream: IO[str]) -> None:
+def _as_csv(predictions: "Predictions") -> bytes:
+    stream = io.StringIO()
     cells = {label: _as_text(label) for label in set(predictions.labels)}
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(["row", "label", "probability"])
     pairs = zip(predictions.labels, predictions.probabilities, strict=True)
     writer.writerows((row, cells[label], f"{p:.4f}") for row, (label, p) in enumerate(pairs, 1))
+    return stream.getvalue().encode()
 
 
 def _as_text(label: str) -> str:

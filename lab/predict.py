@@ -28,6 +28,8 @@ class Predictions:
     probabilities: list[float]
     accuracy: float | None
     """Where the rows have labels of their own."""
+    unknown_labels: int
+    """Rows whose own label is none of the model's classes. They count as wrong."""
     unknown_entries: int
     """Sparse entries past the model's last feature, which were left out."""
 
@@ -65,13 +67,15 @@ def predict(run: Path, data: str | Path, decimal: Literal[".", ","] | None = Non
     batches = infer(model, agreement, prepare_inputs(rows, agreement))
     best = [logits.softmax(1).max(1) for _, logits in batches]
     chosen = torch.cat([each.indices for each in best])
-    accuracy = None
+    accuracy, unknown_labels = None, 0
     if rows.labels is not None:
-        accuracy = int((chosen == prepare_labels(rows, agreement)).sum()) / len(rows)
+        truth = prepare_labels(rows, agreement)
+        accuracy, unknown_labels = int((chosen == truth).sum()) / len(rows), int((truth < 0).sum())
     return Predictions(
         labels=[agreement.classes[index] for index in chosen.tolist()],
         probabilities=torch.cat([each.values for each in best]).tolist(),
         accuracy=accuracy,
+        unknown_labels=unknown_labels,
         unknown_entries=rows.inputs[:, agreement.shape[0] :].nnz if rows.kind == "sparse" else 0,
     )
 

@@ -35,6 +35,9 @@ class Task:
         agreed = Agreement.from_json(agreement, "the run's agreement on its data")
         if cause := agreed.misfit(shard.facts):
             raise InputError(f"{shard.train.source} does not fit the run: it {cause}")
+        # Its last stage sees one pixel of such an image, and BatchNorm needs two values.
+        if agreed.model == "resnet18" and job.task.batch == 1 and max(agreed.input_shape[1:]) <= 8:
+            raise InputError("on images of 8 × 8 or less, resnet18 needs task.batch of at least 2")
         self.device = torch.device(device)
         model = models.build(agreed.model, agreed.input_shape, len(agreed.classes), job.seed)
         self.model = model.to(self.device)

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from ef21.common.errors import InputError
 from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
-from ef21.lab.data.names import class_key, distinct_classes, is_numeral, likeness, listing
+from ef21.lab.data.codings import check_one_coding
+from ef21.lab.data.names import class_key, distinct_classes, listing
 from ef21.lab.data.numbering import SHIFTED, likely_shift
 from ef21.lab.data.profile import Description, Profile, difference
 from ef21.lab.data.rows import MAX_CLASSES
@@ -128,54 +129,12 @@ def _settle_classes(settings: TaskSettings, sites: Mapping[str, Profile]) -> tup
         classes = distinct_classes(map(str, settings.classes))
     else:
         classes = distinct_classes(spellings)
-        _check_one_coding(sites, classes)
+        check_one_coding({name: site.classes for name, site in sites.items()})
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"a model takes 2 to {MAX_CLASSES:,} classes, and this data has {listing(classes)}"
         )
     return classes
-
-
-def _check_one_coding(sites: Mapping[str, Profile], union: tuple[str, ...]) -> None:
-    """Refuse classes that are more likely one set spelled in two ways than two sets."""
-    if any(len(site.classes) == len(union) for site in sites.values()):
-        return
-    if rivals := _rival_codings(sites) or _rival_spellings(sites):
-        one, other = (f"{name!r} has the classes {listing(sites[name].classes)}" for name in rivals)
-        raise InputError(
-            f"{one} and {other}. Label the same class alike at every site, or, if these all "
-            "differ, list them in task.classes"
-        )
-
-
-def _rival_codings(sites: Mapping[str, Profile]) -> tuple[str, str] | None:
-    """Two sites of which one has ±1 and the other 0/1 or 1/2, or numbers against words."""
-    first: dict[str, str] = {}
-    for name, site in sites.items():
-        values = {class_key(each)[0] for each in site.classes if is_numeral(each)}
-        codings = {
-            "signs": values == {-1, 1},
-            "counts": values in ({0, 1}, {1, 2}),
-            "numbers": len(values) == len(site.classes),
-            "words": not values,
-        }
-        first = {coding: name for coding in codings if codings[coding]} | first
-    for one, other in (("signs", "counts"), ("numbers", "words")):
-        if one in first and other in first:
-            return first[one], first[other]
-    return None
-
-
-def _rival_spellings(sites: Mapping[str, Profile]) -> tuple[str, str] | None:
-    """Two sites of which one has `Cat` and only the other `cat`."""
-    first: dict[str, str] = {}
-    keys = {name: set(map(class_key, site.classes)) for name, site in sites.items()}
-    for name, site in sites.items():
-        for spelling in site.classes:
-            earlier = first.setdefault(likeness(spelling), name)
-            if class_key(spelling) not in keys[earlier]:
-                return earlier, name
-    return None
 
 
 def _settle_base(settings: TaskSettings, sites: Mapping[str, Profile]) -> bool:

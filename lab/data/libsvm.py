@@ -2,6 +2,7 @@
 
 import io
 import re
+from array import array
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,9 @@ def read_libsvm(path: Path) -> Rows:
     """Rows may all lack labels. Whether indices start at 0 or 1 is for the sites to agree."""
     from scipy import sparse
 
-    matrices, labels, lines_before = [], [], 0
+    # These grow in place, where joining the blocks at the end would hold everything twice.
+    entries, indices, lengths, labels = array("f"), array("i"), array("i", [0]), array("d")
+    width, lines_before = 1, 0
     unlabelled: bool | None = None
     with open_text(path) as stream:
         while lines := stream.readlines(_BLOCK_CHARACTERS):
@@ -39,15 +42,16 @@ def read_libsvm(path: Path) -> Rows:
                 matrix, values = _parse(lines, bool(unlabelled))
             except ValueError:
                 raise _first_bad_line(path, lines, lines_before, bool(unlabelled)) from None
-            matrices.append(matrix)
-            labels.append(values)
+            entries.frombytes(matrix.data.tobytes())
+            indices.frombytes(matrix.indices.astype(np.intc).tobytes())
+            lengths.frombytes(np.diff(matrix.indptr).astype(np.intc).tobytes())
+            labels.frombytes(values.tobytes())
+            width = max(width, matrix.shape[1])
             lines_before += len(lines)
     if unlabelled is None:
         raise InputError(f"{path} has no rows")
-    width = max(matrix.shape[1] for matrix in matrices)
-    for matrix in matrices:
-        matrix.resize(matrix.shape[0], width)
-    inputs = sparse.vstack(matrices, format="csr")
+    parts = np.asarray(entries), np.asarray(indices), np.cumsum(lengths)
+    inputs = sparse.csr_matrix(parts, (len(labels), width))
     rows = Rows(
         str(path),
         "sparse",
@@ -55,7 +59,7 @@ def read_libsvm(path: Path) -> Rows:
         uses_index_zero=not inputs.indices.all(),
         fingerprint=fingerprint(inputs),
     )
-    return rows if unlabelled else rows.labelled(np.concatenate(labels))
+    return rows if unlabelled else rows.labelled(np.asarray(labels))
 
 
 def _is_row(line: str) -> bool:
@@ -63,7 +67,6 @@ def _is_row(line: str) -> bool:
 
 
 def _parse(lines: list[str], unlabelled: bool) -> tuple[Any, Any]:
-    from scipy import sparse
     from sklearn.datasets import load_svmlight_file
 
     text = "".join([f"0 {line}" for line in lines if _is_row(line)] if unlabelled else lines)
@@ -77,8 +80,7 @@ def _parse(lines: list[str], unlabelled: bool) -> tuple[Any, Any]:
         raise ValueError(f"indices must be below {MAX_FEATURES:,}") from None
     if not ((np.abs(matrix.data) <= MAX_MAGNITUDE).all() and np.isfinite(labels).all()):
         raise ValueError(f"a number is NaN, or past the limit of {MAX_MAGNITUDE:g}")
-    # The constructor narrows the indices to 32 bits, a third less memory.
-    return sparse.csr_matrix((matrix.data, matrix.indices, matrix.indptr), matrix.shape), labels
+    return matrix, labels
 
 
 def _first_bad_line(path: Path, lines: list[str], before: int, unlabelled: bool) -> InputError:

@@ -17,6 +17,7 @@ from ef21.lab.data.rows import Dataset, Rows, dense_rows
 _INPUTS = ("x", "inputs", "features", "data", "images", "arr_0")
 _LABELS = ("y", "labels", "label", "target", "targets", "arr_1")
 _CHANNELS = (1, 3, 4)
+_DAMAGE = (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_npz(path: Path) -> Dataset:
@@ -31,7 +32,7 @@ def read_npz(path: Path) -> Dataset:
             return train, _read_part(path, archive, "test")
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         cause = "it holds Python objects" if "allow_pickle" in str(error) else error
         raise InputError(f"cannot read {path} as arrays of numbers or text: {cause}") from None
 

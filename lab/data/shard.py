@@ -12,6 +12,7 @@ from ef21.common.errors import InputError
 from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data import formats, text
+from ef21.lab.data.codings import check_one_coding
 from ef21.lab.data.numbering import SHIFTED, likely_shift
 from ef21.lab.data.profile import Profile, describe, difference
 from ef21.lab.data.rows import Dataset, Rows
@@ -73,17 +74,23 @@ def _read(settings: TaskSettings, data: str | Path | None, test_data: Path | Non
     elif train.kind == "text":
         train, test = text.hold_out(train)
     if test is not None:
-        cause = difference(train, test)
-        if settings.zero_based is None and likely_shift(train.fingerprint, test.fingerprint):
-            cause = SHIFTED
-        if cause:
-            raise InputError(f"{test.source} does not match {train.source}: it {cause}")
+        _check_match(settings, train, test)
     for rows in (train, test):
         if rows is not None and rows.kind != "text" and rows.labels is None:
             raise InputError(f"{rows.source} has no labels")
     if len(train) <= (text.CONTEXT if train.kind == "text" else 0):
         raise InputError(f"{train.source} holds too little to train on")
     return train, test
+
+
+def _check_match(settings: TaskSettings, train: Rows, test: Rows) -> None:
+    cause = difference(train, test)
+    if settings.zero_based is None and likely_shift(train.fingerprint, test.fingerprint):
+        cause = SHIFTED
+    if cause:
+        raise InputError(f"{test.source} does not match {train.source}: it {cause}")
+    if settings.classes is None and train.labels is not None and test.labels is not None:
+        check_one_coding({train.source: train.classes, test.source: test.classes})
 
 
 def _cut(job: Job, dataset: Dataset, indices: Sequence[int]) -> list[Shard]:

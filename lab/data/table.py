@@ -70,12 +70,12 @@ class _Labels:
     def __init__(self) -> None:
         self.values: list[str] = []
         self.first_lines: dict[str, int] = {}
-        self.last_alone: str | None = None
-        """The last row's label, if no other row has it."""
+        self.last_alone: Record | None = None
+        """The last row, if no other row has its label."""
 
-    def add(self, line: int, label: str) -> None:
-        self.last_alone = None if label in self.first_lines else label
-        self.first_lines.setdefault(label, line)
+    def add(self, record: Record, label: str) -> None:
+        self.last_alone = None if label in self.first_lines else record
+        self.first_lines.setdefault(label, record[0])
         self.values.append(label)
 
 
@@ -99,7 +99,7 @@ class _Table:
             for line, cells in block:
                 if any(cells[index].strip() for index in self._unnamed):
                     raise self._sheet.error(line, "has a value in a column without a name")
-                labels.add(line, self._spell_label(line, cells))
+                labels.add((line, cells), self._spell_label(line, cells))
         if not blocks:
             raise self._sheet.error(self._sheet.header_line, "no row follows the header")
         columns = tuple(self._sheet.header[index] for index in self._features)
@@ -164,12 +164,13 @@ class _Table:
         if "\n" in cell:
             raise self._sheet.error(line, "the label runs over several lines; is a quote astray?")
         label = " ".join(cell.split())
+        label = re.sub(r"^\((\d+)\)$", r"-\1", label)
         if re.fullmatch(r"[+\u2212-]?\d+(,0+|\.\d+)?", label):
             return label.replace("\u2212", "-").replace(",", ".")
         return label
 
 
-def _check_labels(sheet: Sheet, first_lines: dict[str, int], last_alone: str | None) -> None:
+def _check_labels(sheet: Sheet, first_lines: dict[str, int], last_alone: Record | None) -> None:
     """Refuse what would silently become a class of its own."""
     remedy = "; mend it, or list the true classes in task.classes"
     others_are_numbers = sum(not is_numeral(label) for label in first_lines) == 1 < len(first_lines)
@@ -180,8 +181,10 @@ def _check_labels(sheet: Sheet, first_lines: dict[str, int], last_alone: str | N
             raise sheet.error(
                 line, f"the label {shown} names no class; fill it in or delete the row"
             )
-        if label == last_alone and folded.rstrip(":") in _SUMMARIES:
-            raise sheet.error(line, f"{shown} looks like a summary of the rows above{remedy}")
         other = spellings.setdefault(likeness(label), label)
         if class_key(other) != class_key(label):
             raise sheet.error(line, f"{shown} is almost the label {listing([other])}{remedy}")
+    if last_alone:
+        line, cells = last_alone
+        if words := [cell for cell in cells if cell.casefold().strip(": ") in _SUMMARIES]:
+            raise sheet.error(line, f"{listing(words)} looks like a summary of the rows{remedy}")

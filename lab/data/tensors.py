@@ -16,20 +16,26 @@ _BLOCK_ENTRIES = 1 << 17
 class SparseInputs:
     """Indexes like a matrix, and gives the chosen rows as a sparse tensor."""
 
-    def __init__(self, matrix: Any) -> None:
-        self.matrix = matrix
-        """SciPy CSR of float32, one column for each of the model's features."""
+    def __init__(self, matrix: Any, first_index: int, features: int) -> None:
+        self._matrix, self._first_index, self._features = matrix, first_index, features
+
+    @property
+    def matrix(self) -> Any:
+        """All rows as SciPy CSR, one column for each of the model's features."""
+        rows = self._matrix
+        parts = rows.data, rows.indices - self._first_index, rows.indptr
+        return type(rows)(parts, (len(self), self._features))
 
     def __len__(self) -> int:
-        return int(self.matrix.shape[0])
+        return int(self._matrix.shape[0])
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
-        chosen = self.matrix[rows.numpy() if isinstance(rows, Tensor) else rows]
+        chosen = self._matrix[rows.numpy() if isinstance(rows, Tensor) else rows]
         row_of_entry = np.repeat(np.arange(chosen.shape[0]), np.diff(chosen.indptr))
         return torch.sparse_coo_tensor(
-            torch.from_numpy(np.stack([row_of_entry, chosen.indices])),
+            torch.from_numpy(np.stack([row_of_entry, chosen.indices - self._first_index])),
             torch.from_numpy(chosen.data),
-            chosen.shape,
+            (chosen.shape[0], self._features),
             is_coalesced=True,
             check_invariants=False,
         )
@@ -54,9 +60,9 @@ def prepare_labels(rows: Rows, agreement: Agreement) -> Tensor:
 
 def prepare_inputs(rows: Rows, agreement: Agreement) -> Inputs:
     if rows.kind == "sparse":
-        matrix = rows.inputs[:, 0 if agreement.zero_based else 1 :]
-        matrix.resize(len(rows), *agreement.input_shape)
-        return SparseInputs(matrix)
+        too_wide = rows.shape > agreement.shape
+        matrix = rows.inputs[:, : agreement.shape[0]] if too_wide else rows.inputs
+        return SparseInputs(matrix, int(not agreement.zero_based), agreement.input_shape[0])
     values = rows.inputs.reshape(len(rows), rows.shape[0], -1)
     order = rows.column_order() if agreement.columns else slice(None)
     mean = np.array(agreement.mean or [0.0])[:, None]

@@ -45,8 +45,7 @@ class _Block(nn.Module):
         query, key, value = packed.unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         states = states + self.projection(attended.transpose(1, 2).flatten(2))
-        states = states + self.feed_forward(states)
-        return states
+        return torch.add(states, self.feed_forward(states))
 
 
 def _embedding(rows: int) -> nn.Embedding:

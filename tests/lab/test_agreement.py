@@ -66,7 +66,9 @@ def test_numeric_classes_are_matched_and_sorted_by_value(found):
     ],
 )
 def test_sparse_sites_share_a_base_and_a_width(found, contents, expected):
-    assert [task.inputs[:].to_dense().tolist() for task in found(*contents)] == expected
+    tasks = found(*contents)
+    assert [task.inputs[:].to_dense().tolist() for task in tasks] == expected
+    assert [task.inputs.matrix.toarray().tolist() for task in tasks] == expected
 
 
 def test_a_site_that_happens_to_lack_index_zero_is_told_from_one_that_counts_from_one(found):

@@ -81,6 +81,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         (CSV.replace("dog", "N/A"), "line 3: the label 'N/A' names no class"),
         (CSV.replace("dog", "Cat."), "line 3: 'Cat.' is almost the label 'cat'"),
         (CSV + "1204.75,2,Total\n", "line 5: 'Total' looks like a summary"),
+        (",a,label\n0,5,1\n1,6,2\nSum,11,3\n", "line 4: 'Sum' looks like a summary"),
         (CSV.replace("a,b", "a,A"), "line 1: two columns are named 'a'"),
         (CSV.replace("a,b", "a,"), "line 2: .* column without a name"),
         (CSV.replace("label", "kind"), "line 1: no column is named 'label' among 'a', 'b', 'kind'"),
@@ -134,6 +135,14 @@ def test_a_broken_libsvm_row_is_found(tmp_path, monkeypatch, row):
     monkeypatch.setattr("ef21.lab.data.libsvm._BLOCK_CHARACTERS", 100)
     with pytest.raises(InputError, match=f"line 31: '{row}' is not a LIBSVM row"):
         load(tmp_path / "s", f"{LIBSVM * 10}{row}\n{LIBSVM}")
+
+
+def test_a_test_file_must_match_its_training_file(tmp_path):
+    load(tmp_path / "train", "a,label\n1,(1)\n2,1\n")
+    for content, message in [("b,label\n1,1\n", "lacks"), ("a,label\n1,0\n2,1\n", "'-1', '1' and")]:
+        (tmp_path / "test").write_text(content)
+        with pytest.raises(InputError, match=message):
+            load_shard(Job(), tmp_path / "train", tmp_path / "test", None)
 
 
 def test_a_real_libsvm_set(shared):

@@ -39,7 +39,8 @@ def test_new_rows_are_matched_by_name_and_scaled_as_in_training(train):
     run = train(TABLE)
     result = predict(run, write(run, "Notes\nid;AGE;Size\nx;1;1006,5\ny;2;1007\nz;2;1002\n"))
     assert (result.labels, result.accuracy) == (["Große", "Große", "=small"], None)
-    assert predict(run, write(run, TABLE + "1009,1,unseen\n")).accuracy == 0.8
+    result = predict(run, write(run, TABLE + "1009,1,unseen\n"))
+    assert (result.accuracy, result.unknown_labels) == (0.8, 1)
     with pytest.raises(InputError, match="lacks the columns 'age'"):
         predict(run, write(run, "size,label\n1,x\n"))
 
