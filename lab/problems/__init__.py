@@ -17,7 +17,8 @@ def synthetic_task(job: Job, index: int) -> SyntheticTask:
     """Worker `index`'s function, in the shape of a `Task`."""
     if not 0 <= index < job.workers:
         raise InputError(
-            f"the {job.task.model} problem has functions 0 to {job.workers - 1}, and none for {index}"
+            f"task.model = {job.task.model} has functions for the indices 0 to {job.workers - 1}, "
+            f"not for {index}"
         )
     return SyntheticTask(SYNTHETIC[job.task.model](job), index)
 

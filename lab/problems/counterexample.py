@@ -1,4 +1,4 @@
-"""Theorem 1's problem, on which EF21-SGD with Top-1 leaves the optimum however many workers help."""
+"""Theorem 1's problem, on which EF21-SGD with Top-1 leaves the optimum for any n."""
 
 import math
 

@@ -2,7 +2,7 @@
 
 Examples are the rows of a CSR matrix whose last column is all ones, for the bias. Weights and
 gradients are held transposed, as (blocks of classes, columns, `LANES`), so that one entry of an
-example costs one vector operation. Gradients leave in the model's layout: the matrix, then the bias.
+example costs one vector operation. Gradients leave in the model's own layout.
 """
 
 from typing import Any, NamedTuple, TypeAlias

@@ -1,0 +1,39 @@
+"""Runs a job in one process, with the cluster's own methods, compressors and step rules."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ef21.common import plugins as plugin_files
+from ef21.common.run_folder import RunFolder
+from ef21.common.settings.choices import flatten, read_file
+from ef21.common.settings.resolve import resolve
+from ef21.lab import problems
+from ef21.lab.simulator.results import Result, record
+from ef21.lab.simulator.simulation import Simulation, check_job
+
+__all__ = ["Result", "simulate"]
+
+
+def simulate(
+    job: str | Path | Mapping[str, Any] | None = None,
+    *,
+    data: str | Path | None = None,
+    test_data: str | Path | None = None,
+    out: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    bit_exact: bool = False,
+) -> Result:
+    """Run a job file, or settings by dotted key or in nested tables. Only `out` is written to.
+
+    `bit_exact` gives up the closed-form gradients and the batched compressors, for the very bits
+    that the cluster computes.
+    """
+    plugin_files.load(plugins)
+    choices = read_file(Path(job)) if isinstance(job, str | Path) else flatten(job or {})
+    resolved = resolve(choices, built_in=True)
+    check_job(resolved)
+    test_path = None if test_data is None else Path(test_data)
+    problem = problems.build(resolved, data, test_path, bit_exact=bit_exact)
+    simulation = Simulation(resolved, problem, bit_exact=bit_exact)
+    return record(simulation, None if out is None else RunFolder.claim(Path(out)))

@@ -1,4 +1,4 @@
-"""A job's rounds in one process, with the workers as the first dimension of the method's vectors."""
+"""A job's rounds in one process, with the workers as the rows of the method's vectors."""
 
 import math
 from collections import defaultdict
@@ -20,6 +20,7 @@ from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import check_compressors
 from ef21.lab.problems.base import Problem, check_size
 from ef21.lab.simulator.links import BatchedLinks, Links
+from ef21.lab.simulator.traffic import Cost
 
 Watch: TypeAlias = Callable[["Simulation"], None]
 """Called after each round."""
@@ -31,17 +32,17 @@ def unwatched(simulation: "Simulation") -> None:
 
 @dataclass(frozen=True)
 class Point:
-    """A run's state after some rounds. Costs are totals so far, for the mean worker."""
+    """A run's state after some rounds."""
 
-    round: int
-    paper_bits: float
-    """32 for each value sent up, leaving out a dense start."""
-    bytes_up: float
-    bytes_down: float
+    cost: Cost
     metrics: dict[str, float]
     """`objective` is f, `grad_norm_sq` is ‖∇f‖², and the rest are pooled over samples."""
     scores: list[tuple[int, str, float, int]]
     """Worker, metric, mean and count, if scored."""
+
+    @property
+    def round(self) -> int:
+        return self.cost.round
 
 
 class Simulation:
@@ -61,7 +62,6 @@ class Simulation:
         self._weights = shares / shares.sum()
         links = BatchedLinks if problem.closed_form and not bit_exact else Links
         self.links = links(job, self.replica, self._weights.astype(np.float32))
-        self._uncounted_values = 0
 
         self._gradient = self._zeros()
         self._previous = self._zeros() if self.method.needs_previous_gradient else None
@@ -69,6 +69,9 @@ class Simulation:
         self._previous_x = problem.start.clone()
         self._pieces = problem.layout.split(self._gradient)
         problem.reset()
+
+    def cost(self) -> Cost:
+        return self.links.traffic.cost(self.done)
 
     def advance(self, until: int, watch: Watch = unwatched) -> None:
         """Play rounds until `until` of them are done."""
@@ -80,7 +83,7 @@ class Simulation:
 
     def evaluate(self, *, scored: bool) -> Point:
         """Measure the current x. With `scored`, workers also report what they do on the cluster."""
-        x, traffic, workers = self.replica.x, self.links.traffic, self.job.workers
+        x = self.replica.x
         with np.errstate(over="ignore", invalid="ignore"):
             values = self.problem.exact_gradients(x, self._gradient)
             gradient = torch.from_numpy(self._weights).float() @ self._gradient
@@ -92,14 +95,7 @@ class Simulation:
         if not all(map(math.isfinite, metrics.values())):
             raise self._diverged()
         scores = list(self.problem.scores(x, final=self.done == self.rounds)) if scored else []
-        return Point(
-            self.done,
-            32 * (traffic.values_up - self._uncounted_values) / workers,
-            int(traffic.up.sum()) / workers,
-            int(traffic.down.sum()),
-            metrics | _pool(scores),
-            scores,
-        )
+        return Point(self.cost(), metrics | _pool(scores), scores)
 
     def _play(self) -> None:
         job, method, replica = self.job, self.method, self.replica
@@ -111,7 +107,7 @@ class Simulation:
         except Diverged:
             raise self._diverged() from None
         if starting and method.cumulative:
-            self._uncounted_values = self.links.traffic.values_up
+            self.links.traffic.values_up = 0
         if isinstance(method, Beer):
             torch.add(self.problem.start, method.displacement.mean(0), out=replica.x)
         else:

@@ -1,5 +1,8 @@
 """What a simulated run would put on the wire: the bytes of its values and indices, as encoded."""
 
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
 import numpy as np
 from torch import Tensor
 
@@ -8,6 +11,22 @@ from ef21.common.packing import PART_BYTES
 from ef21.common.payload import Payload, Sparse, Values
 from ef21.common.wire import vectors
 from ef21.v1.vector_pb2 import Vector
+
+Axis: TypeAlias = Literal["round", "paper_bits", "bytes_up", "bytes"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Totals so far, for the mean worker."""
+
+    round: int
+    paper_bits: float
+    """The paper's count: 32 for each value sent up, leaving out a dense start."""
+    bytes_up: float
+    bytes_down: float
+
+    def along(self, axis: Axis) -> float:
+        return self.bytes_up + self.bytes_down if axis == "bytes" else float(getattr(self, axis))
 
 
 class Traffic:
@@ -18,9 +37,14 @@ class Traffic:
         self.down = np.zeros(2, np.int64)
         """To any one worker, since all get the same broadcast."""
         self.values_up = 0
-        """From all workers. The paper charges 32 bits for each, and nothing else."""
+        """From all workers."""
         self._relay = np.zeros(2, np.int64)
         self._relayed_parts = 0
+
+    def cost(self, done: int) -> Cost:
+        workers = self.up.shape[1]
+        bytes_up = int(self.up.sum()) / workers
+        return Cost(done, 32 * self.values_up / workers, bytes_up, int(self.down.sum()))
 
     def book_rows(self, costs: RowCosts) -> None:
         self.up[0] += costs.value_bytes
@@ -39,7 +63,7 @@ class Traffic:
         self._relay[:] = self._relayed_parts = 0
 
     def exact_broadcast(self, total: Tensor) -> tuple[int, int]:
-        """The size of what `ExactDownlink` would pick for this round's messages, given their sum."""
+        """The size of what `ExactDownlink` would pick, given the sum of this round's messages."""
         values, indices = self._relay.tolist()
         relay = values + indices + PART_BYTES * (self._relayed_parts - 1)
         numbers = total.numpy()
