@@ -17,6 +17,14 @@ class ProtocolError(Error):
     """The peer sent a message that breaks the wire contract."""
 
 
+class TryAgain(Error):
+    """The link broke or the master is not ready, and a new connection may succeed."""
+
+
+class Unreachable(Error):
+    """The master did not answer for as long as the worker was willing to wait."""
+
+
 class Diverged(Error):
     """Training produced infinity or NaN."""
 

@@ -62,4 +62,4 @@ class Layout:
 
     def split(self, flat: Tensor) -> Sequence[Tensor]:
         """One flattened view per slot, along the last dimension."""
-        return flat.split([slot.size for slot in self.slots], dim=-1)
+        return flat.split_with_sizes([slot.size for slot in self.slots], dim=-1)

@@ -13,3 +13,14 @@ MAX_MESSAGE_BYTES = (1 << 31) - 1
 
 MAX_CONTROL_BYTES = 32 << 20
 """Any message that holds no tensors."""
+
+CHUNK_BYTES = 256 << 10
+"""The most data in one frame of a stream. It takes 2 s at 1 Mbit/s, and each is a sign of life."""
+
+PROTOCOL_VERSION = 1
+
+MAX_METRICS = 256
+"""Different names that one worker may log."""
+
+METRIC_ROUNDS = 16
+"""Workers batch their metrics over at most this many rounds."""

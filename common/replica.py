@@ -1,6 +1,5 @@
 """The state that the master and every worker hold with the same bits, and the step rules."""
 
-import zlib
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +9,6 @@ from ef21.common import kernels
 from ef21.common.layout import Layout
 from ef21.common.payload import Payload
 from ef21.common.settings.job import StepSettings
-
-_CHECKSUM_BLOCK = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +85,3 @@ class Replica:
                 kernels.adam(x, estimate, moment[0], rate, keep, beta, step.correction, epsilon)
             else:
                 kernels.descend(x, estimate, rate, keep)
-
-    def checksum(self) -> int:
-        """The CRC-32 of x. Drift in the other vectors reaches x within a round."""
-        crc = 0
-        for block in self.x.split(_CHECKSUM_BLOCK):
-            crc = zlib.crc32(block.cpu().numpy().data, crc)
-        return crc

@@ -79,8 +79,16 @@ def validate(choices: Choices) -> Job:
 
 
 def check_compressors(job: Job) -> None:
-    """Check the compressors' names and arguments. A master leaves the uplink to its workers."""
+    check_uplink(job)
+    check_downlink(job)
+
+
+def check_uplink(job: Job) -> None:
+    """A master skips this, since only its workers need a plugin's compressor."""
     compressors.check(job.method.uplink, "method.uplink")
+
+
+def check_downlink(job: Job) -> None:
     if job.method.downlink not in LOSSLESS_DOWNLINKS:
         compressors.check(job.method.downlink, "method.downlink")
 

@@ -1,0 +1,161 @@
+"""`ef21 run`: a master in this process, and its workers in processes of their own."""
+
+import asyncio
+import gc
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ef21.cli import hosting, processes, working
+from ef21.cli.progress import Display
+from ef21.common import plugins
+from ef21.common.errors import Error, InputError
+from ef21.common.net.address import Address
+from ef21.common.net.tokens import Token
+from ef21.common.run_folder import RunFolder
+from ef21.common.settings.choices import Choices
+from ef21.common.settings.job import Job
+from ef21.common.settings.resolve import check_uplink
+from ef21.lab import problems, training, warm_up
+from ef21.lab.task import Shard, agree, load_shard, load_shards
+from ef21.server.master import Master
+from ef21.worker.connection import Endpoint
+from ef21.worker.link import Link
+
+_LOOPBACK = Address("127.0.0.1", 0)
+
+
+class Sources(NamedTuple):
+    data: str | None
+    test_data: Path | None
+    device: str
+    plugins: list[Path]
+
+
+def run_built_in(choices: Choices, out: Path | None, sources: Sources) -> None:
+    # A fork would not inherit a pool of threads.
+    torch.set_num_threads(1)
+    job = hosting.expected_job(choices, out)
+    check_uplink(job)
+    shards: list[Shard] = []
+    if job.task.model not in problems.SYNTHETIC:
+        shards = load_shards(job, sources.data, sources.test_data)
+        agree(job, {f"worker-{index}": shard.profile for index, shard in enumerate(shards)})
+    elif sources.data or sources.test_data:
+        raise InputError(f"task.model = {job.task.model} makes its own data, so give it none")
+    warm_up.compile_kernels(job)
+    folder = RunFolder.claim(out)
+    inherited = shards if processes.FORKS else []
+    worker = partial(_built_in_worker, job, folder.path, sources, inherited)
+    _run(choices, folder, [partial(worker, index) for index in range(job.workers)], Display())
+
+
+def run_command(choices: Choices, out: Path | None, command: list[str]) -> None:
+    if shutil.which(command[0]) is None:
+        raise InputError(f"cannot run {command[0]}: no such program")
+    job = hosting.expected_job(choices, out)
+    folder = RunFolder.claim(out)
+    worker = partial(_command_worker, job, folder.path, command)
+    # The commands print to the same terminal, which a live display would garble.
+    display = Display(live=False)
+    _run(choices, folder, [partial(worker, i) for i in range(job.workers)], display, wait=True)
+
+
+def _run(
+    choices: Choices,
+    folder: RunFolder,
+    calls: list[Callable[[str, str], None]],
+    display: Display,
+    *,
+    wait: bool = False,
+) -> None:
+    """With `wait`, the processes may take as long as they like after the run is done."""
+    gc.freeze()
+    workers = processes.Workers(calls)
+    failures: list[Error] = []
+
+    def collect_failures() -> None:
+        for index, status, message in workers.newly_exited():
+            if status:
+                kind = InputError if message and status == InputError.exit_status else Error
+                failures.append(kind(message or f"worker {index} exited with status {status}"))
+
+    async def supervise(master: Master, bound: Address) -> None:
+        display.say(f"Training with {len(calls)} workers. Results go to {folder.path}.")
+        workers.release(str(bound), master.identity.token.reveal())
+        while not (workers.all_exited or (workers.any_exited and not master.started)):
+            await asyncio.sleep(0.05)
+            collect_failures()
+        # The last worker's goodbye may still be on its way.
+        await asyncio.sleep(0.5 if master.started else 0)
+        cause = "every worker has exited" if master.started else "a worker exited before joining"
+        master.stop(failures[0] if failures else Error(cause))
+
+    master = None
+    try:
+        master = Master(choices, folder, display)
+        hosting.host(master, _LOOPBACK, display, supervise, insecure=False)
+        if wait:
+            workers.wait()
+    finally:
+        workers.end(patiently=master is not None and master.started)
+    collect_failures()
+    if failures:
+        raise Error(f"the run finished, but {failures[0]}")
+
+
+def _state_folder(run_folder: Path, index: int) -> Path:
+    return run_folder / "workers" / str(index)
+
+
+def _threads_each(job: Job) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // job.workers)
+
+
+def _built_in_worker(
+    job: Job,
+    run_folder: Path,
+    sources: Sources,
+    shards: list[Shard],
+    index: int,
+    server: str,
+    token: str,
+) -> None:
+    if not processes.FORKS:
+        plugins.load(sources.plugins)
+    # The master, in the same terminal, says all that a worker would.
+    logging.getLogger("ef21").setLevel(logging.ERROR)
+    working.use_threads(job, _threads_each(job))
+    device = training.parse_device(sources.device)
+    endpoint = Endpoint(Address.parse(server), Token.read(token))
+    state = _state_folder(run_folder, index)
+    link = Link(endpoint, {}, index=index, built_in=True, state_folder=state)
+
+    def load(job: Job, _: int | None) -> Shard:
+        return shards[index] if shards else load_shard(job, sources.data, sources.test_data, index)
+
+    working.stop_on_signals(link)
+    training.train(link, load, device)
+
+
+def _command_worker(
+    job: Job, run_folder: Path, command: list[str], index: int, server: str, token: str
+) -> None:
+    environment = {"OMP_NUM_THREADS": str(_threads_each(job)), **os.environ} | {
+        "EF21_SERVER": server,
+        "EF21_TOKEN": token,
+        "EF21_INDEX": str(index),
+        "EF21_WORKERS": str(job.workers),
+        "EF21_STATE": str(_state_folder(run_folder, index).absolute()),
+    }
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]}: {error.strerror}") from None

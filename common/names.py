@@ -1,0 +1,16 @@
+"""Text that one machine chooses and another shows: the names of workers and of metrics."""
+
+from ef21.common.errors import InputError
+from ef21.common.limits import MAX_NAME_LENGTH
+
+
+def check_name(name: str, what: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise InputError(f"{what} takes 1 to {MAX_NAME_LENGTH} characters, not {len(name)}")
+    if not name.isprintable() or name != name.strip():
+        raise InputError(f"{what} cannot hold control characters or outer spaces: {name!r}")
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would obey rather than show."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""Addresses, tokens, gRPC channels and sockets' byte counts."""

@@ -1,0 +1,60 @@
+"""Opening a channel to a master, and saying why a call on it failed."""
+
+import ipaddress
+
+from ef21.common.errors import Error, InputError, ProtocolError, TryAgain
+from ef21.common.names import printable
+from ef21.common.net.address import Address
+from ef21.common.net.runtime import grpc
+from ef21.common.net.tokens import MASTER_NAME, Token
+from ef21.common.wire.chunks import MAX_FRAME_BYTES
+
+SERVICE = "ef21.v1.Master"
+
+
+def open_channel(address: Address, token: Token, *, insecure: bool) -> grpc.Channel:
+    options: list[tuple[str, int | str]] = [
+        ("grpc.default_authority", MASTER_NAME),
+        ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+        # One socket per channel, so that its bytes are one worker's.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_retries", 0),
+        # gRPC pings to size its windows. The answer may wait behind minutes of data.
+        ("grpc.http2.ping_timeout_ms", 3_600_000),
+        ("grpc.enable_http_proxy", int(not _is_loopback(address.host))),
+    ]
+    target = f"dns:///{address}"
+    if insecure:
+        return grpc.insecure_channel(target, options)
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(token.trust_anchor()), options)
+
+
+def explain(error: grpc.RpcError, address: Address, *, insecure: bool) -> Error:
+    """Turn a failed call into its cause. `TryAgain` means that waiting may mend it."""
+    code, details = error.code(), printable(error.details() or "")
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return InputError(f"the master at {address} refused the token; use its join.token")
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return InputError(f"{address} is not an ef21 master of this version")
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return ProtocolError(f"a message was too large: {details}")
+    if "WRONG_VERSION_NUMBER" in details:
+        return InputError(
+            f"{address} does not speak TLS; a master run with --insecure needs it too"
+        )
+    if "certificate" in details.lower() or "BAD_SIGNATURE" in details:
+        return InputError(
+            f"the token is not for the master at {address}, so it may be another run's; "
+            "use that master's join.token"
+        )
+    reason = details.rpartition(": ")[2] or code.name
+    if insecure and "failed to connect" in details and "refused" not in reason:
+        reason += "; a master without --insecure closes plain-text connections"
+    return TryAgain(reason)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,131 @@
+"""Model files, and versioned state files: safetensors with a JSON record in the header."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ef21.common.errors import InputError
+from ef21.common.files import replacing
+from ef21.common.history import History, Position
+from ef21.common.manifest import DTYPES, tensor_key
+from ef21.common.shared_state import SharedState
+
+STATE_VERSION = "1"
+AGREEMENT_KEY = "ef21.agreement"
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def write_model(
+    path: Path, state: SharedState, agreement: str, frozen: Mapping[str, Tensor] | None = None
+) -> None:
+    """Write a `state_dict`, in the model's own types. Tied weights appear under each name."""
+    manifest = state.manifest
+    pieces = manifest.layout.split(state.replica.x)
+    known = {spec.name: piece for spec, piece in zip(manifest.trained, pieces, strict=True)}
+    known |= {**state.extras, **(frozen or {})}
+    tensors: dict[str, Tensor] = {}
+    for spec in manifest.specs:
+        if spec.name in known:
+            tensor = known[spec.name].reshape(tuple(spec.shape)).to("cpu", DTYPES[spec.dtype])
+            tensors[spec.name] = tensor
+            tensors |= {alias: tensor.clone() for alias in spec.aliases}
+    metadata = {"format": "pt", "ef21.round": str(state.position.round)}
+    with replacing(path) as draft:
+        _save(draft, tensors, metadata | ({AGREEMENT_KEY: agreement} if agreement else {}))
+
+
+def write_state(path: Path, record: BaseModel, tensors: Mapping[str, Tensor]) -> None:
+    _save(path, tensors, {"ef21.version": STATE_VERSION, "ef21.record": record.model_dump_json()})
+
+
+def shared_tensors(state: SharedState, broadcasts: int | None = None) -> dict[str, Tensor]:
+    """What `StateFile.restore` needs, with the last `broadcasts` of the history, or all of it."""
+    entries = list(state.history.entries)[-(broadcasts or 0) :]
+    index = [(*start, len(data)) for start, data in entries] + [(*state.position, 0)]
+    return state.tensors() | {
+        "carried": as_tensor(state.carried.SerializeToString()),
+        "history/index": torch.tensor(index),
+        "history/data": as_tensor(b"".join(data for _, data in entries)),
+    }
+
+
+class StateFile:
+    """An open state file. Tensors are read one at a time, and nothing stays mapped."""
+
+    def __init__(self, path: Path, file: Any) -> None:
+        self._path = path
+        self._file = file
+
+    def record(self, schema: type[Record]) -> Record:
+        metadata = self._file.metadata() or {}
+        if (version := metadata.get("ef21.version")) != STATE_VERSION:
+            raise InputError(
+                f"{self._path} has format version {version}, and this ef21 reads {STATE_VERSION}"
+            )
+        return schema.model_validate_json(metadata.get("ef21.record", ""))
+
+    def restore(self, state: SharedState) -> None:
+        for key, vector in state.replica.vectors().items():
+            vector.copy_(self.tensor(key))
+        state.extras = self.group(tensor_key(""))
+        state.carried.ParseFromString(as_bytes(self.tensor("carried")))
+        index = self.tensor("history/index").tolist()
+        data = io.BytesIO(as_bytes(self.tensor("history/data")))
+        state.history = History(Position(*index[0][:2]))
+        for (*_, length), (number, epoch, _) in pairwise(index):
+            state.history.append(data.read(length), Position(number, epoch))
+
+    def tensor(self, key: str) -> Tensor:
+        tensor: Tensor = self._file.get_tensor(key)
+        return tensor
+
+    def group(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose keys start with `prefix`, by the rest of their keys."""
+        keys = [key for key in self._file.keys() if key.startswith(prefix)]  # noqa: SIM118
+        return {key.removeprefix(prefix): self.tensor(key) for key in keys}
+
+
+@contextmanager
+def open_state(path: Path) -> Iterator[StateFile]:
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            yield StateFile(path, file)
+    except (OSError, SafetensorError, ValidationError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"cannot read {path}, which may be damaged: {reason}") from None
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def as_tensor(data: bytes) -> Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    # safetensors writes through a private temporary file, which would hide results from their
+    # owner on the host of a container. So the mode comes from a file made the usual way.
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file({key: t.detach().contiguous() for key, t in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(mode)

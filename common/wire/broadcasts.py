@@ -1,0 +1,44 @@
+"""A broadcast's change in ĝ and its step, to and from protobuf."""
+
+import numpy as np
+
+from ef21.common.errors import Diverged, ProtocolError
+from ef21.common.replica import Change, Step
+from ef21.common.wire import vectors
+from ef21.v1.round_pb2 import Broadcast
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def encode_change(change: Change, into: Broadcast) -> None:
+    into.from_zero = change.from_zero
+    for weight, payload in change.terms:
+        vectors.encode(payload, into.terms.add(weight=weight).vector)
+
+
+def decode_change(broadcast: Broadcast, size: int) -> Change:
+    if not all(abs(term.weight) <= 1 for term in broadcast.terms):
+        raise ProtocolError("a broadcast has a weight outside [-1, 1]")
+    terms = tuple((term.weight, vectors.decode(term.vector, size)) for term in broadcast.terms)
+    return Change(terms, broadcast.from_zero)
+
+
+def encode_step(step: Step, into: Broadcast) -> None:
+    if not _finite(step):
+        raise Diverged("the step is no longer finite")
+    into.step.rates.extend(step.rates)
+    if any(keep != 1 for keep in step.keeps):
+        into.step.keeps.extend(step.keeps)
+    into.step.correction = step.correction
+
+
+def decode_step(broadcast: Broadcast, groups: int) -> Step:
+    wire = broadcast.step
+    step = Step(tuple(wire.rates), tuple(wire.keeps) or (1.0,) * groups, wire.correction)
+    if not (len(step.rates) == len(step.keeps) == groups and _finite(step)):
+        raise ProtocolError("a step needs one finite rate for each parameter group")
+    return step
+
+
+def _finite(step: Step) -> bool:
+    return all(abs(s) <= _FLOAT32_MAX for s in (*step.rates, *step.keeps, step.correction))

@@ -1,0 +1,81 @@
+"""The built-in worker: an ordinary training loop around `ef21.Optimizer`."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ef21.common.errors import Diverged, Error, InputError
+from ef21.common.settings.job import Job
+from ef21.lab import problems
+from ef21.lab.problems.synthetic import SyntheticTask
+from ef21.lab.task import Shard, Task, agree
+from ef21.worker.link import Link
+from ef21.worker.optimizer import Optimizer
+from ef21.worker.session import Site
+
+ShardLoader = Callable[[Job, int | None], Shard]
+
+
+def train(link: Link, load_shard: ShardLoader, device: torch.device) -> Optimizer:
+    """Train the job's task to its end, and return the closed optimizer."""
+    try:
+        task, site = _prepare(link, load_shard, device)
+    except BaseException as cause:
+        link.close(cause if isinstance(cause, Error) else None)
+        raise
+    with Optimizer(task.model, joined=(link, site)) as optimizer:
+        job = optimizer.job
+        rounds = job.rounds or math.inf
+        every = job.task.evaluate_every or max(1, (job.rounds or 1000) // 10)
+        while (done := optimizer.round) < rounds:
+            starting = done == 0 and job.method.init == "gradient"
+            size = (starting and job.task.init_batch) or job.task.batch
+            loss = optimizer.step(partial(_backward, task, optimizer, *task.batch(done, size)))
+            if optimizer.round < rounds:
+                optimizer.log(loss=loss, count=size)
+                if optimizer.round % every == 0:
+                    _evaluate(task, optimizer, final=False)
+        _evaluate(task, optimizer, final=True)
+    return optimizer
+
+
+def parse_device(text: str) -> torch.device:
+    try:
+        device = torch.device(text)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"cannot use the device {text!r}: {cause}") from None
+    return device
+
+
+def _prepare(
+    link: Link, load_shard: ShardLoader, device: torch.device
+) -> tuple[Task | SyntheticTask, Site]:
+    job = link.join()
+    if job.task.model in problems.SYNTHETIC:
+        synthetic = problems.synthetic_task(job, link.index or 0)
+        link.exchange_profiles("")
+        return synthetic, Site(samples=1)
+    shard = load_shard(job, link.index)
+    agreement = agree(job, link.exchange_profiles(shard.profile))
+    return Task(job, shard, agreement, device), Site(shard.samples, shard.digest, agreement)
+
+
+def _backward(
+    task: Task | SyntheticTask, optimizer: Optimizer, inputs: Tensor, labels: Tensor
+) -> Tensor:
+    optimizer.zero_grad()
+    loss = task.loss(inputs, labels)
+    loss.backward()
+    return loss
+
+
+def _evaluate(task: Task | SyntheticTask, optimizer: Optimizer, *, final: bool) -> None:
+    for name, value, count in task.evaluate(final):
+        if final and not math.isfinite(value):
+            raise Diverged(f"the final {name} is {value}")
+        optimizer.log(count=count, **{name: value})

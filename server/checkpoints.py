@@ -1,0 +1,92 @@
+"""The checkpoint on disk: replacing it atomically, resuming from it, and serving it to joiners."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from ef21.common import tensor_files
+from ef21.common.errors import InputError
+from ef21.common.files import draft_of, drafting, sync
+from ef21.common.limits import CHUNK_BYTES
+from ef21.common.run_folder import RunFolder
+from ef21.common.settings.choices import LOCAL_KEYS, Choices
+from ef21.common.settings.job import Job
+from ef21.common.settings.resolve import amend, as_choices
+from ef21.server.records import RunRecord
+from ef21.server.run import Run
+from ef21.v1.master_pb2 import Downstream
+from ef21.v1.model_pb2 import Span
+
+_MAY_CHANGE = ("rounds", "step.size", "task.evaluate_every", "cluster.", *LOCAL_KEYS)
+
+
+def stored_job(folder: RunFolder) -> Job | None:
+    if not folder.checkpoint.exists():
+        return None
+    with tensor_files.open_state(folder.checkpoint) as file:
+        return file.record(RunRecord).job
+
+
+def resume(folder: RunFolder, choices: Choices) -> Run | None:
+    """Load the folder's run under the settings now given, or return None if it holds none."""
+    if not folder.checkpoint.exists():
+        folder.require_unused()
+        return None
+    run = Run.load(folder.checkpoint)
+    stored = as_choices(run.record.job)
+    for key, value in choices.items():
+        fixed = not key.startswith(_MAY_CHANGE) or key == "cluster.weights"
+        if fixed and stored.get(key) != value:
+            raise InputError(
+                f"{folder.path} holds a run with {key} = {stored.get(key)!r}, not {value!r}; "
+                "choose a new --out for a new run"
+            )
+    planned = run.record.job.rounds or 0
+    run.record.job = amend(run.record.job, choices)
+    if run.record.done and (run.record.job.rounds or 0) <= max(planned, run.round):
+        if folder.summary.exists():
+            raise InputError(
+                f"{folder.path} holds a run that finished after {run.round} rounds; choose a new "
+                "--out, or raise rounds to train it further"
+            )
+    else:
+        run.record.done = False
+    return run
+
+
+class CheckpointStore:
+    def __init__(self, folder: RunFolder) -> None:
+        self._path = folder.checkpoint
+        self._latest = folder.checkpoint
+
+    def write(self, run: Run) -> "asyncio.Future[None]":
+        """Start writing a draft. The run's record is copied at once, and its tensors are not."""
+        record, tensors = run.checkpoint()
+        self._latest = draft_of(self._path)
+
+        def write_draft() -> None:
+            with drafting(self._path) as draft:
+                tensor_files.write_state(draft, record, tensors)
+
+        return asyncio.get_running_loop().run_in_executor(None, write_draft)
+
+    async def commit(self) -> None:
+        with drafting(self._path) as draft:
+            await asyncio.to_thread(sync, draft)
+            self._latest = draft.replace(self._path)
+            await asyncio.to_thread(sync, self._path.parent)
+
+    def slices(self, spans: Sequence[Span]) -> Iterator[Downstream]:
+        # Opened now, the file stays readable after a newer checkpoint has replaced it.
+        return _read_spans(self._latest.open("rb"), spans) if spans else iter(())
+
+
+def _read_spans(file: BinaryIO, spans: Sequence[Span]) -> Iterator[Downstream]:
+    with file:
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
+        for span in spans:
+            file.seek(8 + header_size + header[span.key]["data_offsets"][0] + span.start)
+            for start in range(span.start, span.end, CHUNK_BYTES):
+                yield Downstream(slice=file.read(min(CHUNK_BYTES, span.end - start)))

@@ -1,0 +1,49 @@
+"""The master's gRPC server: its port, its TLS and its keepalive."""
+
+import socket
+
+from ef21.common.errors import InputError
+from ef21.common.net.address import Address
+from ef21.common.net.runtime import grpc
+from ef21.common.wire.chunks import MAX_FRAME_BYTES
+from ef21.server.identity import Identity
+
+_PING_TIMEOUT_MS = 600_000
+
+
+def require_free(address: Address) -> None:
+    """gRPC says only that it failed to bind, so ask the system for the cause beforehand."""
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise InputError(f"cannot listen on {address}: {cause}") from None
+
+
+def bind(
+    address: Address, identity: Identity, grace: float, *, insecure: bool
+) -> tuple[grpc.aio.Server, Address]:
+    """Return a server that is yet to be started, and the address that it has."""
+    options = [
+        # Otherwise a second master would share the port without a word.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+        # A worker's gRPC threads answer pings even while user code holds the GIL, and the
+        # answer's bytes are its sign of life. But an answer may wait behind a slow transfer,
+        # so its lateness alone proves nothing.
+        ("grpc.keepalive_time_ms", round(1000 * grace / 8)),
+        ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
+        ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+    server = grpc.aio.server(options=options)
+    try:
+        if insecure:
+            port = server.add_insecure_port(str(address))
+        else:
+            port = server.add_secure_port(str(address), identity.credentials())
+    except RuntimeError:
+        raise InputError(f"cannot listen on {address}") from None
+    return server, Address(address.host, port)

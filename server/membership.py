@@ -1,0 +1,161 @@
+"""Who has a seat: admitting workers, noticing that they are gone, and letting them leave."""
+
+from torch import Tensor
+
+from ef21.common.errors import Error
+from ef21.common.wire import buffers as wire_buffers
+from ef21.server import buffers, catch_up
+from ef21.server.actions import Download, SendEach
+from ef21.server.peers import Peer, Peers, Stage
+from ef21.server.records import Member, Site
+from ef21.server.rounds import Rounds
+from ef21.server.run import Run
+from ef21.v1.master_pb2 import Admission, Downstream, Finish, Leave, Snapshot
+from ef21.v1.model_pb2 import Spans
+
+
+class Membership:
+    def __init__(self, run: Run, rounds: Rounds, peers: Peers) -> None:
+        self._run = run
+        self._rounds = rounds
+        self._peers = peers
+        self.backlogs: dict[Peer, catch_up.Backlog] = {}
+        self._away: dict[str, float] = {}
+        """When each member without a connection was last heard."""
+        self._parting_buffers: dict[str, dict[int, Tensor]] = {}
+        """Of each member that has left since the last broadcast."""
+        self._unreported_leavers: list[str] = []
+
+    @property
+    def anyone_left(self) -> bool:
+        return bool(self._parting_buffers)
+
+    def take_leavers(self) -> list[str]:
+        leavers, self._unreported_leavers = self._unreported_leavers, []
+        return leavers
+
+    def active(self) -> list[str]:
+        return [name for name, m in self._run.record.members.items() if m.status == "active"]
+
+    def admit(self, peer: Peer, now: float) -> None:
+        """Give a registered worker its seat back, or start it catching up."""
+        record, state, register = self._run.record, self._run.state, peer.register
+        site = record.sites.setdefault(peer.name, Site())
+        site.samples, site.uplink = register.samples or None, register.uplink
+        site.model_sha256 = site.round = None
+        self._away.pop(peer.name, None)
+        missed = None if peer.position is None else state.history.since(peer.position)
+        member = record.members.get(peer.name)
+        if member is not None and missed is not None and self._continues(peer, member):
+            member.status = "active"
+            peer.stage = Stage.SEATED
+            received = self._rounds.received(peer.name)
+            self._resume(peer, missed, Admission(seated=True, received=received))
+            return
+        if member is not None:
+            if member.status == "active" and not register.drifted:
+                self._peers.warn(f"{peer.name} is back without its state, and joins anew")
+            member.status = "lost"
+        if missed is not None:
+            self._start_following(peer, now)
+            self._resume(peer, missed, Admission())
+            return
+        peer.stage = Stage.NEEDS_SNAPSHOT
+        if register.drifted or peer.position is not None:
+            site.resyncs += 1
+            cause = "its weights were changed" if register.drifted else "it missed too much"
+            self._peers.warn(f"{peer.name} downloads the model again, because {cause}")
+
+    def send_snapshot(self, peer: Peer, now: float) -> None:
+        state = self._run.state
+        spans = catch_up.missing_spans(state, peer.register)
+        position = state.position.encode()
+        snapshot = Snapshot(position=position, spans=Spans(spans=spans), carried=state.carried)
+        self._start_following(peer, now)
+        self._peers.send(peer, Downstream(admission=Admission(snapshot=snapshot)))
+        self._peers.actions.append(Download(peer.connection, spans))
+
+    def take_ready(self, peer: Peer, number: int, now: float) -> None:
+        # A worker goes on reporting until the roster that seats it arrives.
+        if peer.stage is Stage.CATCHING_UP and self.backlogs[peer].caught_up(number, now):
+            peer.stage = Stage.READY
+
+    def seat_ready(self) -> dict[str, Member]:
+        """The workers that the next roster adds."""
+        joiners: dict[str, Member] = {}
+        for peer in sorted(self._peers.at(Stage.READY), key=lambda peer: peer.rank):
+            peer.stage = Stage.SEATED
+            del self.backlogs[peer]
+            founder = self._run.round == 0
+            joiners[peer.name] = Member(peer.hello.id, peer.register.samples, in_step=founder)
+        return joiners
+
+    def disconnected(self, peer: Peer, error: Error | None) -> None:
+        """A member keeps its seat for the grace period, unless it failed for good."""
+        self.backlogs.pop(peer, None)
+        member = self._run.record.members.get(peer.name)
+        if member is not None and member.status == "active":
+            if error is None:
+                self._away.setdefault(peer.name, peer.heard)
+            else:
+                member.status = "lost"
+
+    def expire(self, now: float) -> None:
+        grace = self._run.record.job.cluster.grace
+        for name in [name for name, heard in self._away.items() if now - heard >= grace]:
+            del self._away[name]
+            self.retire(name, f"has not been heard from for {grace:g} s")
+
+    def retire(self, name: str, cause: str) -> None:
+        member = self._run.record.members.get(name)
+        if member is not None and member.status == "active":
+            member.status = "gone"
+            self._peers.warn(f"{name} {cause}; its data is missing after round {self._run.round}")
+
+    def take_leave(self, peer: Peer, leave: Leave) -> None:
+        changed = wire_buffers.decode(leave.buffers, self._run.state.manifest)
+        seated, peer.stage = peer.stage is Stage.SEATED, Stage.LEAVING
+        self.backlogs.pop(peer, None)
+        if seated:
+            self._run.record.members[peer.name].status = "left"
+            self._parting_buffers[peer.name] = changed
+            self._unreported_leavers.append(peer.name)
+        # The last to leave waits for the final checkpoint. So does one with buffers to merge,
+        # unless a further round shows that it left early.
+        if not seated or (not changed and self.active()):
+            self.finish(peer, Finish())
+
+    def release_leavers(self) -> None:
+        self._parting_buffers.clear()
+        for peer in self._peers.at(Stage.LEAVING):
+            self.finish(peer, Finish())
+
+    def merge_parting_buffers(self) -> Finish:
+        """Make the last shared buffers, from the members who leave together at the end."""
+        weights = self._rounds.weights()
+        offers = self._parting_buffers
+        merged = buffers.merge((w, offers[name]) for name, w in weights.items() if name in offers)
+        self._run.state.set_buffers(merged)
+        return Finish(buffers=wire_buffers.encode(merged))
+
+    def finish(self, peer: Peer, finish: Finish) -> None:
+        peer.stage = Stage.FINISHED
+        self._peers.send(peer, Downstream(finish=finish))
+
+    def _continues(self, peer: Peer, member: Member) -> bool:
+        """Whether the worker's g_i holds every update that the master has from it."""
+        assert peer.position is not None
+        same_epoch = peer.position.epoch == self._run.state.position.epoch
+        made = peer.register.sequence if same_epoch else 0
+        sound = member.id == peer.hello.id and member.status != "lost"
+        return sound and 0 <= made - self._rounds.received(peer.name) <= 1
+
+    def _start_following(self, peer: Peer, now: float) -> None:
+        peer.stage = Stage.CATCHING_UP
+        grace = self._run.record.job.cluster.grace
+        self.backlogs[peer] = catch_up.Backlog(self._run.state, grace, now)
+
+    def _resume(self, peer: Peer, missed: list[bytes], admission: Admission) -> None:
+        admission.epoch, admission.missed = self._run.state.position.epoch, len(missed)
+        self._peers.send(peer, Downstream(admission=admission))
+        self._peers.actions.append(SendEach(peer.connection, catch_up.as_messages(missed)))

@@ -1,0 +1,65 @@
+"""After a restart: taking back from the workers the rounds that the checkpoint lacks."""
+
+from ef21.common.errors import ProtocolError
+from ef21.server.peers import Peer, Peers, Stage
+from ef21.server.run import Run
+from ef21.v1.master_pb2 import Downstream
+from ef21.v1.round_pb2 import Broadcast
+
+
+class Recovery:
+    """A crash in mid-broadcast leaves workers on different rounds of one history.
+
+    Each that is ahead replays what the master lacks, so the master ends at the longest.
+    """
+
+    def __init__(self, run: Run, peers: Peers) -> None:
+        self._run = run
+        self._peers = peers
+        members = run.record.members
+        self._expected = {m.id for m in members.values() if m.status in ("active", "gone")}
+        self._names = {member.id: name for name, member in members.items()}
+        self._asked: set[int] = set()
+        self._replaying: Peer | None = None
+        self._last_arrival: float | None = None
+        self.replayed = 0
+        cluster = run.record.job.cluster
+        # After a stop, people start each host by hand. After a crash, workers are already dialling.
+        self._wait = cluster.patience if run.record.stopped else cluster.grace
+
+    def arrived(self, now: float) -> None:
+        self._last_arrival = now
+
+    def take(self, peer: Peer, broadcast: Broadcast) -> None:
+        self._require_asked(peer)
+        self._run.state.apply(broadcast)
+        self.replayed += 1
+        if broadcast.HasField("roster"):
+            self._expected = set(broadcast.roster.members)
+
+    def end_replay(self, peer: Peer) -> None:
+        self._require_asked(peer)
+        self._replaying = None
+
+    def finished(self, now: float) -> bool:
+        """Ask for the next replay, if one is needed, and say whether the run can go on."""
+        returned = self._peers.at(Stage.REGISTERED)
+        if self._replaying in returned or not returned or self._last_arrival is None:
+            return False
+        state = self._run.state
+        for peer in returned:
+            position = peer.position
+            if position is None or peer.connection in self._asked:
+                continue
+            if position.round >= state.position.round and position != state.position:
+                self._asked.add(peer.connection)
+                self._replaying = peer
+                self._peers.send(peer, Downstream(replay=state.position.encode()))
+                return False
+        ids, names = {peer.hello.id for peer in returned}, {peer.name for peer in returned}
+        missing = [i for i in self._expected - ids if self._names.get(i) not in names]
+        return not missing or now - self._last_arrival >= self._wait
+
+    def _require_asked(self, peer: Peer) -> None:
+        if peer is not self._replaying:
+            raise ProtocolError("a replay was not asked for")

@@ -1,0 +1,142 @@
+"""What the master writes into the run folder as the run proceeds, and at its end."""
+
+import dataclasses
+import time
+
+from ef21.common import tensor_files
+from ef21.common.errors import ProtocolError
+from ef21.common.ledger import Ledger, Totals
+from ef21.common.limits import MAX_METRICS, METRIC_ROUNDS
+from ef21.common.metrics_log import POOLED, MetricsLog
+from ef21.common.names import check_name, printable
+from ef21.common.run_folder import RunFolder
+from ef21.common.settings.job import Job
+from ef21.common.settings.resolve import as_toml
+from ef21.common.summary import Summary, WorkerStatus, WorkerSummary
+from ef21.server.actions import End, Notice
+from ef21.server.coordinator import Coordinator
+from ef21.server.peers import Stage
+from ef21.server.records import Site
+from ef21.v1.master_pb2 import Report
+
+
+class Results:
+    def __init__(self, folder: RunFolder, coordinator: Coordinator) -> None:
+        self._folder = folder
+        self._coordinator = coordinator
+        self.ledger = Ledger(folder.bandwidth)
+        self._metrics = MetricsLog(folder.metrics)
+        self._events = folder.events.open("a", encoding="utf-8", buffering=1)
+        self._written_job: Job | None = None
+
+    @property
+    def round(self) -> int:
+        training = self._coordinator.training
+        return training.run.round if training else 0
+
+    def log(self, notice: Notice) -> None:
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        level = "warning" if notice.warning else "info"
+        self._events.write(f"{stamp} {level} {printable(notice.text)}\n")
+
+    def take_report(self, worker: str, report: Report) -> None:
+        names = self._metrics.latest[worker].keys() | {series.name for series in report.series}
+        if len(names) > MAX_METRICS:
+            raise ProtocolError(f"a worker may log at most {MAX_METRICS} different metrics")
+        for series in report.series:
+            check_name(series.name, "a metric's name")
+            if not len(series.rounds) == len(series.values) == len(series.counts):
+                raise ProtocolError("a metric's rounds, values and counts differ in number")
+            if not all(series.counts) or max(series.rounds, default=0) > self.round:
+                raise ProtocolError("a metric has a count of zero, or a round yet to come")
+        for series in report.series:
+            for number, value, count in zip(
+                series.rounds, series.values, series.counts, strict=True
+            ):
+                self._metrics.add(number, worker, series.name, value, count)
+
+    def refresh(self) -> Summary:
+        """Bring the files up to date, and return the state of the run."""
+        job, training = self._coordinator.lobby.job, self._coordinator.training
+        if job is not None and job is not self._written_job:
+            self._folder.write_job(as_toml(job))
+            self._written_job = job
+        if training is not None and training.run.record.members:
+            workers = len(training.run.record.members)
+            self._metrics.pool(workers=workers, before=self.round - 2 * METRIC_ROUNDS)
+        self.ledger.flush()
+        summary = self._summarize()
+        self._folder.write_status(summary.model_dump())
+        return summary
+
+    def close(self, end: End) -> Summary:
+        self._metrics.close()
+        self.ledger.close()
+        self._events.close()
+        summary = self._summarize()
+        summary.status, summary.message = end.status, str(end.error or "")
+        summary.waiting_for = []
+        if training := self._coordinator.training:
+            if end.status != "diverged":
+                state, agreement = training.run.state, training.run.record.agreement
+                summary.model_sha256 = state.sha256()
+                tensor_files.write_model(self._folder.model, state, agreement)
+            self._folder.write_summary(summary.model_dump())
+        self._folder.write_status(summary.model_dump())
+        return summary
+
+    def _summarize(self) -> Summary:
+        lobby, training = self._coordinator.lobby, self._coordinator.training
+        job = lobby.job or lobby.stated
+        pooled = self._metrics.latest[POOLED]
+        sites = dict(training.run.record.sites) if training else {}
+        sites |= {p.name: Site() for p in self._coordinator.peers if p.name not in sites}
+        summary = Summary(
+            status="waiting",
+            time=time.time(),
+            planned_rounds=job.rounds,
+            planned_workers=job.workers,
+            loss=pooled.get("loss"),
+            test_accuracy=pooled.get("test_accuracy"),
+            metrics=dict(pooled),
+            method=job.method.name,
+            workers=[self._summarize_worker(name, site) for name, site in sites.items()],
+            resyncs=sum(site.resyncs for site in sites.values()),
+        )
+        if training is not None:
+            record = training.run.record
+            summary.rounds, summary.seconds = training.run.round, record.seconds
+            summary.parameters = training.run.state.manifest.layout.size
+            summary.downlink, summary.discarded_updates = record.downlink, record.discarded_updates
+            if training.started:
+                summary.status, summary.waiting_for = "training", training.rounds.awaited()
+        return summary
+
+    def _summarize_worker(self, name: str, site: Site) -> WorkerSummary:
+        training = self._coordinator.training
+        parameters = training.run.state.manifest.layout.size if training else 0
+        up, down = (self.ledger.totals.get((name, way), Totals()) for way in ("up", "down"))
+        known = dataclasses.asdict(site)
+        known["missing_rounds"] = site.missing_until(self.round)
+        return WorkerSummary(
+            **known,
+            name=name,
+            status=self._status(name, site),
+            payload_bytes_up=up.payload_bytes,
+            payload_bytes_down=down.payload_bytes,
+            message_bytes_up=up.message_bytes,
+            message_bytes_down=down.message_bytes,
+            socket_bytes_up=up.socket_bytes,
+            socket_bytes_down=down.socket_bytes,
+            dense_bytes=4 * parameters * (up.rounds + down.rounds),
+            metrics=dict(self._metrics.latest[name]),
+        )
+
+    def _status(self, name: str, site: Site) -> WorkerStatus:
+        if peer := self._coordinator.peers.by_name.get(name):
+            seated = peer.stage in (Stage.SEATED, Stage.LEAVING, Stage.FINISHED)
+            return "training" if seated else "joining"
+        if site.round is not None:
+            return "left"
+        training = self._coordinator.training
+        return "away" if training and name in training.membership.active() else "gone"

@@ -1,0 +1,201 @@
+"""Closing rounds and starting epochs: the only code that changes x, ĝ or g on a live master."""
+
+import math
+import random
+from pathlib import Path
+
+from ef21.common import kernels
+from ef21.common.errors import Diverged, ProtocolError
+from ef21.common.history import Position
+from ef21.common.payload import Dense, Values
+from ef21.common.replica import Change
+from ef21.common.wire import broadcasts
+from ef21.common.wire import buffers as wire_buffers
+from ef21.server import buffers, step_sizes
+from ef21.server.records import Member
+from ef21.server.run import Run
+from ef21.server.updates import Updates
+from ef21.v1.master_pb2 import Downstream
+from ef21.v1.round_pb2 import Broadcast, Update
+
+CHECKSUM_ROUNDS = 100
+
+MAX_SKIPPED_ROUNDS = 50
+"""Rounds in a row that all workers may skip. A gradient scaler needs about 16 to settle."""
+
+
+class Rounds:
+    def __init__(self, run: Run, epochs: random.Random, spool_folder: Path | None) -> None:
+        self._run = run
+        self._epochs = epochs
+        self.updates = Updates(run.state.manifest, spool_folder)
+        self.opened = 0.0
+        self.last_duration = 0.0
+        self.skipped_rounds = 0
+        self.checkpoint: Position | None = None
+        """A checkpoint that the next broadcast should announce."""
+
+    def received(self, name: str) -> int:
+        """The sequence number of a member's last update that is held or applied."""
+        held = self.updates.held.get(name)
+        return held.sequence if held else self._run.record.members[name].applied
+
+    def take(self, name: str, update: Update, now: float) -> None:
+        """Hold a seated member's update, unless it is a duplicate or from a past epoch."""
+        run = self._run
+        if update.epoch != run.state.position.epoch:
+            run.record.discarded_updates += 1
+            return
+        if update.sequence <= self.received(name):
+            return
+        due = run.record.members[name].applied + 1
+        if update.sequence != due or not 0 < update.round <= run.round + 1:
+            raise ProtocolError(
+                f"update {update.sequence} for round {update.round} is out of order; "
+                f"update {due} for round {run.round + 1} was due"
+            )
+        self.updates.hold(name, update, now)
+        if update.HasField("compression_error") and math.isfinite(update.compression_error):
+            run.record.sites[name].compression_error = update.compression_error
+
+    def awaited(self) -> list[str]:
+        """The members whose updates the open round still needs."""
+        record, held = self._run.record, self.updates.held
+        resting = set(record.resting)
+        return [
+            name
+            for name, member in record.members.items()
+            if member.status == "active" and name not in held and member.id not in resting
+        ]
+
+    def can_close(self, now: float) -> bool:
+        arrived = len(self.updates.held)
+        if not arrived:
+            return False
+        missing = len(self.awaited())
+        cluster = self._run.record.job.cluster
+        overdue = cluster.deadline is not None and now - self.opened >= cluster.deadline
+        return not missing or (overdue and arrived >= cluster.quorum * (arrived + missing))
+
+    def weights(self) -> dict[str, float]:
+        record = self._run.record
+        if record.job.cluster.weights == "equal":
+            return dict.fromkeys(record.members, 1 / len(record.members))
+        total = sum(member.samples for member in record.members.values())
+        return {name: member.samples / total for name, member in record.members.items()}
+
+    def close(self, joiners: dict[str, Member], now: float) -> Downstream:
+        """Apply the held updates in the members' order, take a step, and return the broadcast."""
+        run, held = self._run, self.updates.held
+        members, state, replica = run.record.members, run.state, run.state.replica
+        weights = {name: weight for name, weight in self.weights().items() if name in held}
+        adopted = held[step_sizes.leader(held, members)]
+        message = Downstream(broadcast=Broadcast(round=run.round + 1))
+        broadcast = message.broadcast
+
+        terms = ((weight, self.updates.payload(name)) for name, weight in weights.items())
+        change = run.downlink.combine(terms, replica.estimate)
+        replica.absorb(change)
+        sizes, decays = adopted.step_sizes, adopted.weight_decays
+        step = replica.plan(broadcast.round, sizes, decays, carried=run.method.carries_step)
+        replica.descend(step)
+        if run.record.downlink == "dense":
+            broadcast.step.x = replica.x.numpy().tobytes()
+        else:
+            broadcasts.encode_change(change, broadcast)
+            broadcasts.encode_step(step, broadcast)
+
+        if merged := buffers.merge((weights[name], held[name].buffers) for name in weights):
+            state.set_buffers(merged)
+            broadcast.buffers.extend(wire_buffers.encode(merged))
+        state.carried.scheduler_steps = adopted.scheduler_steps
+        self._check_health(broadcast)
+        broadcast.absent.extend(member.id for name, member in members.items() if name not in held)
+        self._book(now)
+        if joiners or any(member.status != "active" for member in members.values()):
+            self._seat(joiners, broadcast)
+        self._publish(broadcast, now)
+        return message
+
+    def reseat(self, joiners: dict[str, Member], now: float) -> Downstream:
+        """Start an epoch without a step, where there is no round to close."""
+        message = Downstream(broadcast=Broadcast(round=self._run.round))
+        self._run.record.discarded_updates += len(self.updates.held)
+        self._seat(joiners, message.broadcast)
+        self._publish(message.broadcast, now)
+        return message
+
+    def require_finite(self) -> None:
+        if not kernels.all_finite(list(self._run.state.replica.vectors().values())):
+            raise Diverged("the weights are no longer finite")
+
+    def _check_health(self, broadcast: Broadcast) -> None:
+        all_skipped = all(update.skipped for update in self.updates.held.values())
+        self.skipped_rounds = self.skipped_rounds + 1 if all_skipped else 0
+        if self.skipped_rounds >= MAX_SKIPPED_ROUNDS:
+            raise Diverged(f"no worker has had a finite gradient for {MAX_SKIPPED_ROUNDS} rounds")
+        # The first round catches weights that were loaded after the optimizer was made.
+        if broadcast.round == 1 or broadcast.round % CHECKSUM_ROUNDS == 0:
+            self.require_finite()
+            broadcast.checksum = self._run.state.checksum()
+
+    def _book(self, now: float) -> None:
+        record, held = self._run.record, self.updates.held
+        self.last_duration = now - self.opened
+        record.seconds += self.last_duration
+        record.sites[next(reversed(held))].rounds_held_up += 1
+        for name, member in record.members.items():
+            site = record.sites[name]
+            if (update := held.get(name)) is None:
+                member.in_step = False
+                if member.status == "active":
+                    site.rounds_sat_out += 1
+                elif site.missing_since is None:
+                    site.missing_since = self._run.round + 1
+                continue
+            member.applied = update.sequence
+            busy = update.compute_seconds + update.compress_seconds
+            site.compute_seconds += update.compute_seconds
+            site.compress_seconds += update.compress_seconds
+            site.waiting_seconds += max(0.0, self.last_duration - busy)
+            site.skipped_batches += update.skipped
+
+    def _seat(self, joiners: dict[str, Member], broadcast: Broadcast) -> None:
+        """Every g_i and g become ĝ, which makes g their mean again whoever came or went."""
+        run, record = self._run, self._run.record
+        staying = {name: m for name, m in record.members.items() if m.status == "active"}
+        for name in record.members.keys() - staying.keys():
+            site = record.sites[name]
+            site.missing_since = site.missing_since or broadcast.round + 1
+        for name in joiners:
+            site = record.sites[name]
+            site.missing_rounds, site.missing_since = site.missing_until(broadcast.round), None
+        record.members = staying | joiners
+        for member in record.members.values():
+            member.applied = 0
+        estimate = run.state.replica.estimate
+        run.downlink.rebase(estimate)
+        if record.downlink == "dense":
+            # These workers follow x alone, so they need to be told ĝ.
+            payload = (Dense(0, Values(estimate.numpy().copy())),) if broadcast.round else ()
+            broadcasts.encode_change(Change(((1.0, payload),), from_zero=True), broadcast)
+        broadcast.roster.epoch = self._epochs.randrange(1, 1 << 32)
+        broadcast.roster.members.extend(member.id for member in record.members.values())
+
+    def _publish(self, broadcast: Broadcast, now: float) -> None:
+        record, state = self._run.record, self._run.state
+        self.updates.clear()
+        self.opened = now
+        if (share := record.job.cluster.participation) < 1:
+            ids = [member.id for member in record.members.values()]
+            draw = random.Random(f"{record.job.seed} {broadcast.round}")
+            record.resting = draw.sample(ids, len(ids) - math.ceil(share * len(ids)))
+            broadcast.resting.extend(record.resting)
+        else:
+            record.resting = []
+        if state.carried.ListFields():
+            broadcast.carried.CopyFrom(state.carried)
+        if self.checkpoint is not None:
+            broadcast.checkpoint.CopyFrom(self.checkpoint.encode())
+            self.checkpoint = None
+        state.record(broadcast)

@@ -1,0 +1,280 @@
+"""A founded run, from gathering its workers through its rounds to its end."""
+
+import random
+from collections.abc import Callable
+from enum import Enum, auto
+from pathlib import Path
+
+from ef21.common.errors import Diverged, Error
+from ef21.server import step_sizes
+from ef21.server.actions import End, Send
+from ef21.server.membership import Membership
+from ef21.server.peers import FOLLOWING, Peer, Peers, Stage
+from ef21.server.records import Member
+from ef21.server.recovery import Recovery
+from ef21.server.rounds import Rounds
+from ef21.server.run import Run
+from ef21.server.saving import Saving
+from ef21.v1.master_pb2 import Downstream, Finish
+
+_FAREWELL_SECONDS = 5.0
+_ADMITTED = (*FOLLOWING, Stage.LEAVING, Stage.FINISHED)
+
+
+class Phase(Enum):
+    RECOVERING = auto()
+    GATHERING = auto()
+    TRAINING = auto()
+    SAVING_LAST = auto()
+    PARTING = auto()
+    ENDED = auto()
+
+
+class Training:
+    def __init__(
+        self,
+        run: Run,
+        peers: Peers,
+        expel: Callable[[Peer, Error], None],
+        epochs: random.Random,
+        spool_folder: Path | None,
+        now: float,
+        *,
+        loaded: bool,
+    ) -> None:
+        self.run = run
+        self._peers = peers
+        self._expel = expel
+        self.rounds = Rounds(run, epochs, spool_folder)
+        self.membership = Membership(run, self.rounds, peers)
+        self.saving = Saving(run, self.rounds, peers, now, loaded=loaded)
+        self.recovery = Recovery(run, peers)
+        resuming = any(m.status in ("active", "gone") for m in run.record.members.values())
+        self.phase = Phase.RECOVERING if resuming else Phase.GATHERING
+        self.started = False
+        self._needed = 1 if resuming else run.record.job.workers
+        self._deserted_since = now if resuming and not run.record.stopped else None
+        self._owes_all_sites_model = False
+        self._next_complaint = 0.0
+        self._end = End("done")
+        self._finish = Finish()
+        self._parting_since = 0.0
+        run.record.stopped = False
+        if run.record.done:
+            # The master died between its last checkpoint and its summary.
+            self.end(End("done"))
+
+    def advance(self, now: float) -> None:
+        """Do all that the events so far allow."""
+        if self.phase is Phase.ENDED:
+            return
+        try:
+            if not self.saving.holding:
+                self._advance(now)
+            self.saving.poll(now)
+        except Diverged as error:
+            self.diverge(error)
+        if self.phase is Phase.SAVING_LAST and not self.saving.holding:
+            self._part(now)
+        if self.phase is Phase.PARTING:
+            timeout = _FAREWELL_SECONDS if self._end.status == "stopped" else self._grace
+            if not self._peers or now - self._parting_since >= timeout:
+                self.phase = Phase.ENDED
+                self._peers.actions.append(self._end)
+
+    def tick(self, now: float) -> None:
+        if self.phase in (Phase.GATHERING, Phase.TRAINING):
+            self.membership.expire(now)
+        if self.phase is Phase.TRAINING:
+            self._name_stragglers(now)
+        patience = self.run.record.job.cluster.patience
+        if self._peers:
+            self._deserted_since = None
+        elif self._deserted_since is not None and now - self._deserted_since >= patience:
+            cause = f"every worker is gone, and none has come in {patience:g} s"
+            advice = f"start the master on the same folder to resume from round {self.run.round}"
+            self.end(End("failed", Error(f"{cause}; {advice}")))
+
+    @property
+    def ending(self) -> bool:
+        return self.phase in (Phase.SAVING_LAST, Phase.PARTING, Phase.ENDED)
+
+    def end(self, end: End, finish: Finish | None = None) -> None:
+        """Save the run, then tell the workers."""
+        if not self.ending:
+            self.phase, self._end = Phase.SAVING_LAST, end
+            self._finish = finish or Finish(stopped=end.status == "stopped")
+            self.run.record.done = end.status == "done"
+            self.run.record.stopped = True
+            self.saving.request(barrier=True)
+
+    def diverge(self, cause: Diverged) -> None:
+        """End without saving, so that the last good checkpoint stays."""
+        if self.phase is not Phase.ENDED:
+            error = Diverged(
+                f"the run diverged by round {self.run.round + 1}: {cause}. Lower the step size"
+            )
+            for peer in self._peers:
+                self._peers.refuse(peer.connection, error)
+                self._peers.remove(peer)
+            self.phase = Phase.ENDED
+            self._peers.actions.append(End("diverged", error))
+
+    @property
+    def _grace(self) -> float:
+        return self.run.record.job.cluster.grace
+
+    def _advance(self, now: float) -> None:
+        if self.phase is Phase.RECOVERING and self.recovery.finished(now):
+            self._conclude_recovery()
+        if self.phase in (Phase.GATHERING, Phase.TRAINING):
+            self._admit(now)
+        if self.phase is Phase.GATHERING:
+            self._gather(now)
+        if self.phase is Phase.TRAINING and not self.saving.holding:
+            self._train(now)
+
+    def _conclude_recovery(self) -> None:
+        self.phase = Phase.GATHERING
+        returned = {peer.name for peer in self._peers.at(Stage.REGISTERED)}
+        for name, member in self.run.record.members.items():
+            if name not in returned:
+                self.membership.retire(name, "did not return")
+            # A replay restores ĝ but not g, so nobody can continue in the old epoch.
+            if self.recovery.replayed:
+                member.status = "lost"
+        taken_back = f", {self.recovery.replayed} broadcasts past the checkpoint"
+        self._peers.note(
+            f"resuming after round {self.run.round}{taken_back if self.recovery.replayed else ''}"
+        )
+
+    def _admit(self, now: float) -> None:
+        for peer in self._peers.at(Stage.REGISTERED, Stage.NEEDS_SNAPSHOT):
+            if peer.stage is Stage.REGISTERED:
+                self.membership.admit(peer, now)
+            if peer.stage is Stage.NEEDS_SNAPSHOT:
+                if self.saving.current:
+                    self.membership.send_snapshot(peer, now)
+                else:
+                    self.saving.request()
+
+    def _gather(self, now: float) -> None:
+        present = len(self._peers.at(Stage.READY, Stage.SEATED))
+        if self._left_together():
+            self._conclude()
+            return
+        if present < self._needed or self._peers.at(Stage.NEEDS_SNAPSHOT, Stage.CATCHING_UP):
+            return
+        self.phase, self.started, self.rounds.opened = Phase.TRAINING, True, now
+        if self._peers.at(Stage.READY) or len(self.membership.active()) < len(self._members):
+            self._reseat(now)
+            # Until this epoch is on the disk, a second crash could revive the history it ends.
+            self.saving.request(barrier=self.run.round > 0)
+
+    def _train(self, now: float) -> None:
+        if not self.membership.active():
+            self._without_members(now)
+        elif not self._peers.at(Stage.SEATED):
+            # All links may be down at once. Closing a round now would only cost an epoch.
+            return
+        elif self.run.complete:
+            return
+        elif self.rounds.can_close(now):
+            self._close(now)
+        elif not self.rounds.updates.held and not self.rounds.awaited():
+            self._reseat(now)
+
+    def _without_members(self, now: float) -> None:
+        if self._left_together() or (self.run.complete and not self._peers.at(*FOLLOWING)):
+            self._conclude()
+        elif self._peers.at(Stage.READY):
+            self._reseat(now)
+        elif self._deserted_since is None and not self._peers:
+            self._deserted_since = now
+            patience = self.run.record.job.cluster.patience
+            self._peers.warn(f"every worker is gone; waiting {patience:g} s for one to come")
+            self.saving.request()
+
+    def _left_together(self) -> bool:
+        """Whether the last members have ended their loops, rather than vanished."""
+        return self.membership.anyone_left and not self.membership.active()
+
+    def _conclude(self) -> None:
+        self.end(End("done"), self.membership.merge_parting_buffers())
+
+    def _close(self, now: float) -> None:
+        record, held = self.run.record, self.rounds.updates.held
+        self._note_early_leavers()
+        if self._owes_all_sites_model:
+            self._owes_all_sites_model = False
+            record.all_sites_round = self.run.round
+            self.saving.request(all_sites_model=True)
+            return
+        for name, error in step_sizes.dissenters(held, self._members).items():
+            if self._members[name].in_step:
+                self.end(End("failed", error))
+                return
+            if peer := self._peers.by_name.get(name):
+                self._expel(peer, error)
+        for name, update in held.items():
+            if update.skipped and not record.sites[name].skipped_batches:
+                self._peers.warn(f"{name} skipped a batch whose gradient was not finite")
+        self.membership.release_leavers()
+        joiners = self.membership.seat_ready()
+        self._broadcast(self.rounds.close(joiners, now), joiners, now)
+
+    def _reseat(self, now: float) -> None:
+        self._note_early_leavers()
+        self.membership.release_leavers()
+        joiners = self.membership.seat_ready()
+        self._broadcast(self.rounds.reseat(joiners, now), joiners, now)
+
+    def _note_early_leavers(self) -> None:
+        for name in self.membership.take_leavers():
+            first = self.run.record.all_sites_round is None and not self._owes_all_sites_model
+            self._owes_all_sites_model |= first
+            kept = "; model.all-sites.safetensors keeps the last model that all sites trained"
+            self._peers.warn(
+                f"{name} ended its loop after round {self.run.round}, and the others go on "
+                f"without its data{kept if first else ''}. optimizer.batches avoids this"
+            )
+
+    def _broadcast(self, message: Downstream, joiners: dict[str, Member], now: float) -> None:
+        self._next_complaint = 3 * self.rounds.last_duration
+        followers = [peer.connection for peer in self._peers.at(*FOLLOWING)]
+        self._peers.actions.append(Send(followers, message))
+        size = len(self.run.state.history.entries[-1][1])
+        for peer, backlog in list(self.membership.backlogs.items()):
+            try:
+                backlog.add(self.run.round, size, now)
+            except Error as error:
+                self._expel(peer, error)
+        if joiners and self.run.round:
+            self._peers.note(f"from round {self.run.round + 1}, seated: {', '.join(joiners)}")
+
+    def _name_stragglers(self, now: float) -> None:
+        waited = now - self.rounds.opened
+        if waited < max(self._grace, self._next_complaint):
+            return
+        self._next_complaint = 2 * waited
+        live = [peer.name for peer in self._peers if now - peer.heard < self._grace / 2]
+        if names := [name for name in self.rounds.awaited() if name in live]:
+            owed = "closed its optimizer" if self.run.complete else "finished its step"
+            self._peers.warn(
+                f"waiting {waited:.0f} s after round {self.run.round} for {', '.join(names)}: "
+                f"alive, but has not {owed}"
+            )
+
+    def _part(self, now: float) -> None:
+        self.phase, self._parting_since = Phase.PARTING, now
+        for peer in self._peers:
+            if self._end.error is not None or peer.stage not in _ADMITTED:
+                cause = self._end.error or Error("the run ended before this worker was admitted")
+                self._peers.refuse(peer.connection, cause)
+                self._peers.remove(peer)
+            elif peer.stage is not Stage.FINISHED:
+                self.membership.finish(peer, self._finish)
+
+    @property
+    def _members(self) -> dict[str, Member]:
+        return self.run.record.members

@@ -1,0 +1,147 @@
+"""The tie between a torch module and the flat vector x."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
+
+from ef21.common.errors import InputError
+from ef21.common.layout import Gradient
+from ef21.common.manifest import BUFFER, FROZEN, TRAINED, Manifest, digest
+from ef21.common.wire.spans import byte_view
+from ef21.v1.model_pb2 import TensorSpec
+
+
+class Binding:
+    """Contiguous float32 parameters become views of x. All others are rounded copies of it."""
+
+    def __init__(self, model: nn.Module, groups: Sequence[dict[str, Any]]) -> None:
+        self.model = model
+        group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
+        named = _by_identity(model)
+        if not group_of.keys() <= named.keys():
+            raise InputError("a parameter in `params` is not part of the model")
+        tables = {id(m.weight) for m in model.modules() if isinstance(m, _LOOKUP_TABLES)}
+        specs: list[TensorSpec] = []
+        self.parameters: list[Tensor] = []
+        self._thawable: dict[str, Tensor] = {}
+        for key, (names, tensor) in named.items():
+            spec = _describe(names, tensor)
+            if key in group_of and tensor.requires_grad:
+                spec.role, spec.group, spec.embedding = TRAINED, group_of[key], key in tables
+                self.parameters.append(tensor)
+            elif key in group_of:
+                self._thawable[spec.name] = tensor
+            spec.digest = digest(tensor.float() if spec.role == TRAINED else tensor)
+            specs.append(spec)
+        self.manifest = Manifest(specs)
+        self.x = self._flatten()
+        self._zeros = torch.empty(0)
+
+    def publish(self) -> None:
+        """Make the model's parameters equal x."""
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.detach().copy_(view)
+
+    def gradient(self, inverse_scale: float = 1.0) -> Gradient:
+        """Each parameter's gradient, or zeros where it has none."""
+        for name, parameter in self._thawable.items():
+            if parameter.grad is not None:
+                raise InputError(
+                    f"{name} was frozen when the optimizer was made, and now has a gradient; "
+                    "leave it trainable, in a parameter group whose lr starts at 0"
+                )
+        pieces = [self._piece(parameter) for parameter in self.parameters]
+        return pieces if inverse_scale == 1 else [piece * inverse_scale for piece in pieces]
+
+    def tensor(self, name: str) -> Tensor:
+        """A buffer or frozen parameter. Looked up each time, since modules may rebind them."""
+        owner, _, attribute = name.rpartition(".")
+        tensor: Tensor = getattr(self.model.get_submodule(owner), attribute)
+        return tensor.detach()
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, value in tensors.items():
+            self.tensor(name).copy_(value)
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Copies of the model's buffers, on the host."""
+        names = (spec.name for spec in self.manifest.buffers.values())
+        return {name: self.tensor(name).to("cpu", copy=True).contiguous() for name in names}
+
+    def changed_buffers(self, shared: Mapping[str, Tensor]) -> dict[int, Tensor]:
+        """The buffers that differ from their shared values, by their row in the table."""
+        self.mend_buffers(shared)
+        changed: dict[int, Tensor] = {}
+        for index, spec in self.manifest.buffers.items():
+            own, theirs = self.tensor(spec.name).cpu(), shared[spec.name]
+            if (own.shape, own.dtype) != (theirs.shape, theirs.dtype):
+                raise InputError(f"the buffer {spec.name} has changed its shape or type")
+            if not torch.equal(byte_view(own), byte_view(theirs)):
+                changed[index] = own
+        return changed
+
+    def mend_buffers(self, shared: Mapping[str, Tensor]) -> None:
+        """Undo what a batch of NaN has done to running statistics."""
+        for spec in self.manifest.buffers.values():
+            own = self.tensor(spec.name)
+            if own.isnan().any() or (own.isinf().any() and not shared[spec.name].isinf().any()):
+                own.copy_(shared[spec.name])
+
+    def _flatten(self) -> Tensor:
+        layout, device = self.manifest.layout, self.parameters[0].device
+        x = torch.empty(layout.size, dtype=torch.float32, device=device)
+        self._views: list[Tensor] = []
+        for parameter, piece in zip(self.parameters, layout.split(x), strict=True):
+            view = piece.view(parameter.shape).copy_(parameter.detach())
+            same_kind = (parameter.dtype, parameter.device) == (x.dtype, device)
+            if same_kind and parameter.is_contiguous() and view.numel() and device.type != "mps":
+                # Through DLPack the view gets a storage of its own size, so that torch.save and
+                # safetensors do not take the parameters for parts of one tensor.
+                parameter.data = from_dlpack(view)
+            self._views.append(view)
+        return x
+
+    def _piece(self, parameter: Tensor) -> Tensor:
+        gradient = parameter.grad
+        if gradient is None:
+            if len(self._zeros) < parameter.numel() or self._zeros.device != self.x.device:
+                self._zeros = self.x.new_zeros(parameter.numel())
+            return self._zeros[: parameter.numel()]
+        if gradient.is_sparse:
+            gradient = gradient.to_dense()
+        if gradient.dtype is not torch.float32 or gradient.device != self.x.device:
+            gradient = gradient.to(self.x.device, torch.float32)
+        return gradient.detach().contiguous().view(-1)
+
+
+_LOOKUP_TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+
+def _by_identity(model: nn.Module) -> dict[int, tuple[list[str], Tensor]]:
+    """The tensors that a `state_dict` holds, each once, with all its names."""
+    saved = model.state_dict(keep_vars=True)
+    kept = {id(tensor) for tensor in saved.values()}
+    buffers = (item for item in model.named_buffers(remove_duplicate=False) if id(item[1]) in kept)
+    tensors: Iterable[tuple[str, Tensor]] = model.named_parameters(remove_duplicate=False)
+    named: dict[int, tuple[list[str], Tensor]] = {}
+    for name, tensor in (*tensors, *buffers):
+        named.setdefault(id(tensor), ([], tensor))[0].append(name)
+    return named
+
+
+def _describe(names: list[str], tensor: Tensor) -> TensorSpec:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise InputError(f"{names[0]} has no values yet; run or load the model first")
+    if tensor.layout is not torch.strided:
+        raise InputError(f"{names[0]} is a sparse tensor; only gradients may be sparse")
+    return TensorSpec(
+        name=names[0],
+        aliases=names[1:],
+        shape=tensor.shape,
+        dtype=str(tensor.dtype).removeprefix("torch."),
+        role=FROZEN if isinstance(tensor, nn.Parameter) else BUFFER,
+    )

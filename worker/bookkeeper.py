@@ -1,0 +1,46 @@
+"""Entering one connection's messages into the worker's own ledger."""
+
+import threading
+
+from ef21.common.ledger import Entry, Meter
+from ef21.common.net import sockets
+from ef21.common.wire import accounting
+from ef21.v1.master_pb2 import Downstream, Upstream
+
+
+class Bookkeeper:
+    """Feeds a meter from two threads, and holds the greeting until the worker has a name."""
+
+    def __init__(self) -> None:
+        self.counter: sockets.SocketCounter | None = None
+        self._meter: Meter | None = None
+        self._early: list[tuple[bool, Entry]] | None = []
+        self._lock = threading.Lock()
+
+    def add(
+        self, message: Upstream | Downstream, size: int, number: int, *, returning: bool
+    ) -> None:
+        with self._lock:
+            if self._meter is not None or self._early is not None:
+                entry = accounting.classify(message, size, number, returning=returning)
+                self._enter(isinstance(message, Upstream), entry)
+
+    def start(self, meter: Meter | None) -> None:
+        with self._lock:
+            early, self._early, self._meter = self._early or [], None, meter
+            for sent, entry in early:
+                self._enter(sent, entry)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._meter is not None:
+                self._meter.close()
+            if self.counter is not None:
+                self.counter.close()
+            self._meter = self._early = self.counter = None
+
+    def _enter(self, sent: bool, entry: Entry) -> None:
+        if self._early is not None:
+            self._early.append((sent, entry))
+        elif self._meter is not None:
+            (self._meter.sent if sent else self._meter.received)(entry)

@@ -1,0 +1,140 @@
+"""One gRPC stream to the master, on a socket of its own."""
+
+import contextlib
+import queue
+import socket
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ef21.common.errors import TryAgain
+from ef21.common.ledger import Ledger, Meter
+from ef21.common.limits import MAX_MESSAGE_BYTES
+from ef21.common.net import channels, sockets
+from ef21.common.net.address import Address
+from ef21.common.net.runtime import grpc
+from ef21.common.net.tokens import Token
+from ef21.common.wire import chunks
+from ef21.v1.master_pb2 import Downstream, Progress, Upstream
+from ef21.worker.bookkeeper import Bookkeeper
+
+_TICK_SECONDS = 0.1
+_HEARTBEAT_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: Address
+    token: Token
+    insecure: bool = False
+
+
+class Connection:
+    """Sending never blocks or fails. A broken stream shows in `receive`, as `TryAgain`."""
+
+    def __init__(self, endpoint: Endpoint, silence: float, *, returning: bool) -> None:
+        self.silence = silence
+        """How long `receive` waits without a frame before it gives the master up."""
+        self.progress_seconds = silence
+        """How often it tells the master that a download is advancing."""
+        self.round = 0
+        self._endpoint = endpoint
+        self._returning = returning
+        self._outbox: queue.SimpleQueue[Iterable[Upstream] | None] = queue.SimpleQueue()
+        self._assembler = chunks.Assembler(Downstream)
+        self._book = Bookkeeper()
+        self._older_sockets = sockets.open_sockets()
+        self._channel = channels.open_channel(
+            endpoint.address, endpoint.token, insecure=endpoint.insecure
+        )
+        train: grpc.StreamStreamMultiCallable[bytes, bytes]
+        train = self._channel.stream_stream(f"/{channels.SERVICE}/Train")
+        self._call = train(self._frames(), metadata=(endpoint.token.authorization,))
+        # The watchdog counts its own ticks, so time in which this process stood still is not
+        # held against the master.
+        self._ticks = self._last_sent = 0
+        self._waiting_since: int | None = None
+        self._verdict: str | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="ef21-watchdog", daemon=True).start()
+
+    def send(self, messages: Iterable[Upstream]) -> None:
+        if messages:
+            self._last_sent = self._ticks
+            self._outbox.put(messages)
+
+    def receive(self) -> Downstream:
+        while True:
+            frame = self._next_frame()
+            quiet = (self._ticks - self._last_sent) * _TICK_SECONDS >= self.progress_seconds
+            if quiet and len(frame) > _HEARTBEAT_BYTES:
+                self.send([Upstream(progress=Progress())])
+            if assembled := self._assembler.feed(frame, MAX_MESSAGE_BYTES):
+                self._book.add(*assembled, self.round, returning=self._returning)
+                return assembled[0]
+
+    def book_as(self, worker: str, ledger: Ledger | None) -> None:
+        """Start writing to the worker's own ledger, if it keeps one, once its name is known."""
+        meter = None
+        if ledger is not None:
+            port = self._endpoint.address.port
+
+            def matches(candidate: socket.socket) -> bool:
+                return bool(candidate.getpeername()[1] == port)
+
+            now_open = sockets.open_sockets()
+            new = [now_open[inode] for inode in now_open.keys() - self._older_sockets.keys()]
+            self._book.counter = sockets.find_counter(new, matches)
+            meter = Meter(ledger, worker, self._book.counter, "up")
+        self._book.start(meter)
+
+    def abort(self, reason: str) -> None:
+        """Make `receive` raise. Safe in a signal handler, since it takes no lock."""
+        self._verdict = reason
+
+    def close(self, *, flush_seconds: float = 0.0) -> None:
+        """End the stream, first giving the master that long to read what was sent."""
+        self._outbox.put(None)
+        if flush_seconds:
+            self.silence, self._verdict = flush_seconds, None
+            self._waiting_since = self._ticks
+            with contextlib.suppress(grpc.RpcError):
+                for _ in self._call:
+                    pass
+        self._closed.set()
+        self._channel.close()
+        self._assembler.close()
+        self._book.close()
+
+    def _next_frame(self) -> bytes:
+        self._waiting_since = self._ticks
+        try:
+            frame: bytes = next(self._call)
+        except StopIteration:
+            raise TryAgain("the master closed the stream") from None
+        except grpc.RpcError as error:
+            if self._verdict is not None:
+                raise TryAgain(self._verdict) from None
+            endpoint = self._endpoint
+            raise channels.explain(error, endpoint.address, insecure=endpoint.insecure) from None
+        finally:
+            self._waiting_since = None
+        return frame
+
+    def _frames(self) -> Iterator[bytes]:
+        """Runs on gRPC's sending thread, which takes a frame only when the last has left."""
+        for messages in iter(self._outbox.get, None):
+            for message in messages:
+                frames = list(chunks.frames(Upstream, message.SerializeToString()))
+                size = sum(map(len, frames))
+                self._book.add(message, size, self.round, returning=self._returning)
+                yield from frames
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            self._ticks += 1
+            since = self._waiting_since
+            if since is not None and (self._ticks - since) * _TICK_SECONDS > self.silence:
+                self._verdict = f"no answer in {self.silence:.0f} s"
+            if self._verdict is not None and since is not None:
+                self._call.cancel()

@@ -1,0 +1,51 @@
+"""Getting one step's gradients out of a user's loop: closures, loss scaling, and bad batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ef21.common import kernels
+from ef21.common.errors import InputError
+from ef21.common.layout import Gradient
+from ef21.worker.binding import Binding
+
+
+def usable(binding: Binding, scale: Tensor | None, overflow: Tensor | None) -> Gradient | None:
+    """The unscaled gradient, or None if the batch must be skipped."""
+    if overflow:
+        return None
+    gradient = binding.gradient(1.0 if scale is None else 1 / float(scale))
+    return gradient if kernels.all_finite(gradient) else None
+
+
+class PreviousPoint:
+    """The x of this worker's last step, for methods that need a second gradient there."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self.x = binding.x.clone()
+
+    def gradient(self, closure: Callable[[], Any] | None) -> Gradient | None:
+        """Run the closure at the previous x, and leave the random state as it was for its rerun."""
+        if closure is None:
+            raise InputError(
+                "this method needs two gradients of each batch; call step(closure), with a "
+                "closure that clears the gradients and calls backward()"
+            )
+        binding, current = self._binding, self._binding.x.clone()
+        buffers = binding.buffers()
+        devices = [current.device] if current.is_cuda else []
+        binding.x.copy_(self.x)
+        binding.publish()
+        try:
+            with torch.enable_grad(), torch.random.fork_rng(devices):
+                closure()
+            gradient = usable(binding, None, None)
+        finally:
+            binding.x.copy_(current)
+            binding.publish()
+            binding.load(buffers)
+            self.x = current
+        return None if gradient is None else [piece.clone() for piece in gradient]

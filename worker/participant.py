@@ -1,0 +1,251 @@
+"""A worker's side of the protocol. Messages go in and come out; it has no clock or socket."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from ef21.common import compressors, methods
+from ef21.common.errors import ProtocolError, TryAgain
+from ef21.common.history import History, Position
+from ef21.common.manifest import FROZEN, allocate, tensor_key
+from ef21.common.methods.base import Observation
+from ef21.common.methods.channel import Outbox
+from ef21.common.payload import Payload
+from ef21.common.settings.job import Job
+from ef21.common.shared_state import SharedState
+from ef21.common.wire import buffers, failures, spans, vectors
+from ef21.v1.master_pb2 import (
+    Admission,
+    Downstream,
+    Farewell,
+    Finish,
+    Leave,
+    Ready,
+    Register,
+    ReplayEnd,
+    Upstream,
+)
+from ef21.v1.model_pb2 import Span, Spans
+from ef21.v1.round_pb2 import Broadcast, Update
+from ef21.worker.binding import Binding
+
+BUFFER_ROUNDS = 50
+ERROR_ROUNDS = 50
+"""How often buffers are shared, and the compression error is measured."""
+
+
+class Participant:
+    def __init__(self, identity: int, job: Job, binding: Binding, seed: int) -> None:
+        """`job` holds this worker's own uplink and value bits."""
+        self.id = identity
+        self.job = job
+        self.binding = binding
+        self.state = SharedState(binding.manifest, job.step, binding.x)
+        self.state.extras = binding.buffers()
+        layout = binding.manifest.layout
+        self.method = methods.lookup(job.method.name)(layout, lambda: torch.zeros_like(binding.x))
+        self.compressor = compressors.create(
+            job.method.uplink,
+            layout,
+            value_bits=job.method.value_bits,
+            seed=seed,
+            adaptive_step=job.step.rule == "adamw",
+        )
+        self._outbox = Outbox(self.compressor)
+        self.admitted = False
+        """It has had a replica of this run, so its weights are no longer the ones it came with."""
+        self.sound = False
+        """The replica is whole, and equals the master's at `state.position`."""
+        self.sequence = 0
+        self.pending: Update | None = None
+        """The update that g_i holds and no broadcast has confirmed yet."""
+        self.replaced_frozen: set[str] = set()
+        """The frozen tensors that it has downloaded, because its own differed."""
+        self.leaving = False
+        self.finish: Finish | None = None
+        self._drifted = False
+        self._new_connection()
+
+    @property
+    def round(self) -> int:
+        return self.state.position.round
+
+    @property
+    def may_contribute(self) -> bool:
+        return self._seated and self.pending is None and not self._resting
+
+    @property
+    def up_to_date(self) -> bool:
+        """It has every broadcast that the master had made when it connected."""
+        return self._following and not self._missed
+
+    def register(self) -> Register:
+        """Begin a connection. Whatever was in flight on the last one is forgotten."""
+        self._new_connection()
+        register = Register(
+            tensors=self.state.manifest.specs,
+            uplink=self.job.method.uplink,
+            value_bits=self.job.method.value_bits or 0,
+            drifted=self._drifted,
+        )
+        for spec in register.tensors:
+            if self.admitted and spec.role != FROZEN:
+                spec.ClearField("digest")
+        if self.sound:
+            register.position.CopyFrom(self.state.position.encode())
+            register.sequence = self.sequence
+        return register
+
+    def contribute(self, observation: Observation, update: Update, *, last: bool = False) -> None:
+        """Run the method, and complete `update`, which becomes the pending one."""
+        assert self.may_contribute
+        number = self.round + 1
+        self._outbox.measure = measure = number % ERROR_ROUNDS == 1
+        if number == 1 and self.job.method.init == "gradient" and observation.gradient is not None:
+            self.method.start(observation, self._outbox)
+        else:
+            self.method.update(observation, self._outbox)
+        vectors.encode(self._outbox.take(), update.vector)
+        if measure and self._outbox.error is not None:
+            update.compression_error = self._outbox.error
+        if update.skipped:
+            self.binding.mend_buffers(self.state.extras)
+        if last or number % BUFFER_ROUNDS == 0:
+            update.buffers.extend(buffers.encode(self.binding.changed_buffers(self.state.extras)))
+        self.sequence += 1
+        update.epoch, update.sequence = self.state.position.epoch, self.sequence
+        update.round = number
+        self.pending = update
+
+    def leave(self) -> Iterable[Upstream]:
+        """Say that the loop has ended, now or as soon as the master can be told."""
+        self.leaving = True
+        if not self.up_to_date:
+            return ()
+        changed = self.binding.changed_buffers(self.state.extras)
+        return [Upstream(leave=Leave(buffers=buffers.encode(changed)))]
+
+    def receive(self, message: Downstream) -> Iterable[Upstream]:
+        """Return the replies. `TryAgain` asks for a new connection."""
+        match kind := message.WhichOneof("kind"):
+            case "broadcast" if self._following:
+                return self._take_broadcast(message.broadcast)
+            case "heartbeat" | "profiles":
+                return ()
+            case "upload":
+                return self._upload(message.upload)
+            case "replay":
+                return self._replay(Position.decode(message.replay))
+            case "admission":
+                return self._take_admission(message.admission)
+            case "slice" if self._download is not None:
+                self._download.write(message.slice)
+                return self._end_download()
+            case "finish":
+                return self._take_finish(message.finish)
+            case "failure":
+                raise failures.decode(message.failure)
+        raise ProtocolError(f"the master sent {kind} out of order")
+
+    def _new_connection(self) -> None:
+        self._seated = self._resting = self._following = False
+        self._missed = 0
+        self._download: spans.SpanWriter | None = None
+        self._incoming: dict[str, Tensor] = {}
+        self._admission = Admission()
+
+    def _upload(self, request: Spans) -> Iterable[Upstream]:
+        tensors = self.state.tensors()
+        for spec in self.state.manifest.frozen:
+            tensors[tensor_key(spec.name)] = self.binding.tensor(spec.name)
+        return (Upstream(slice=data) for data in spans.slices(request.spans, tensors))
+
+    def _replay(self, position: Position) -> Iterable[Upstream]:
+        later = self.state.history.since(position) or []
+        replayed = (Upstream(replayed=Broadcast.FromString(data)) for data in later)
+        return chain(replayed, [Upstream(replay_end=ReplayEnd())])
+
+    def _take_admission(self, admission: Admission) -> Iterable[Upstream]:
+        self._admission, self._missed = admission, admission.missed
+        if admission.HasField("snapshot"):
+            return self._start_download(admission.snapshot.spans.spans)
+        self._following = True
+        return () if self._missed else self._caught_up()
+
+    def _start_download(self, wanted: Iterable[Span]) -> Iterable[Upstream]:
+        wanted, state = list(wanted), self.state
+        self.sound, self.pending = False, None
+        for key, vector in state.replica.vectors().items():
+            if key != "x":
+                vector.zero_()
+        keys = {span.key for span in wanted}
+        # If the download is cut, the digests that were registered no longer describe x.
+        self.admitted |= self._admission.snapshot.position.round > 0
+        extras = (spec for spec in state.manifest.specs if tensor_key(spec.name) in keys)
+        self._incoming = {spec.name: allocate(spec) for spec in extras}
+        incoming = {tensor_key(name): tensor for name, tensor in self._incoming.items()}
+        self._download = spans.SpanWriter(wanted, state.replica.vectors() | incoming)
+        return self._end_download()
+
+    def _end_download(self) -> Iterable[Upstream]:
+        if self._download is None or not self._download.done:
+            return ()
+        state, snapshot = self.state, self._admission.snapshot
+        state.extras |= {n: tensor for n, tensor in self._incoming.items() if n in state.extras}
+        self.replaced_frozen |= self._incoming.keys() - state.extras.keys()
+        self.binding.load(self._incoming | state.extras)
+        state.carried.CopyFrom(snapshot.carried)
+        state.history = History(Position.decode(snapshot.position))
+        self._download, self._incoming = None, {}
+        self.admitted = self.sound = self._following = True
+        self._drifted = False
+        return self._caught_up()
+
+    def _caught_up(self) -> Iterable[Upstream]:
+        """The replica has reached the point at which the master admitted this worker."""
+        admission, pending = self._admission, self.pending
+        self._seated = admission.seated
+        replies: list[Upstream] = []
+        if not self._seated:
+            replies.append(Upstream(ready=Ready(round=self.round)))
+        elif pending is not None and pending.sequence > admission.received:
+            replies.append(Upstream(update=pending))
+        return [*replies, *self.leave()] if self.leaving else replies
+
+    def _take_broadcast(self, broadcast: Broadcast) -> Iterable[Upstream]:
+        state = self.state
+        state.apply(broadcast)
+        if broadcast.HasField("checksum") and broadcast.checksum != state.checksum():
+            self.sound, self._drifted, self._following = False, True, False
+            raise TryAgain("the weights differ from the master's")
+        if broadcast.buffers:
+            names = (state.manifest.buffers[buffer.index].name for buffer in broadcast.buffers)
+            self.binding.load({name: state.extras[name] for name in names})
+        if broadcast.HasField("step") and self.id not in broadcast.absent:
+            self.pending = None
+        if broadcast.HasField("roster"):
+            self.method.rebase(state.replica.estimate, self._take_back())
+            self.sequence = 0
+            self._seated = not self._missed and self.id in broadcast.roster.members
+        self._resting = self.id in broadcast.resting
+        if broadcast.HasField("checkpoint"):
+            state.history.forget_before(Position.decode(broadcast.checkpoint))
+        if self._missed:
+            self._missed -= 1
+            return () if self._missed else self._caught_up()
+        if self._seated or self.leaving:
+            return ()
+        return [Upstream(ready=Ready(round=self.round))]
+
+    def _take_back(self) -> Payload:
+        pending, self.pending = self.pending, None
+        return vectors.decode(pending.vector, len(self.binding.x)) if pending else ()
+
+    def _take_finish(self, finish: Finish) -> Iterable[Upstream]:
+        self.finish, state = finish, self.state
+        state.set_buffers(buffers.decode(finish.buffers, state.manifest))
+        if not finish.stopped:
+            self.binding.load(state.extras)
+        return [Upstream(farewell=Farewell(round=self.round, model_sha256=state.sha256()))]

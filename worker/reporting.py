@@ -1,0 +1,41 @@
+"""Collecting a worker's metrics into few messages."""
+
+from ef21.common.errors import InputError
+from ef21.common.limits import MAX_METRICS, METRIC_ROUNDS
+from ef21.common.names import check_name
+from ef21.v1.master_pb2 import Report, Upstream
+
+_BATCH_SECONDS = 0.5
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._unsent: dict[str, dict[int, tuple[float, int]]] = {}
+        """By name and round: the sum of value times count, and the sum of the counts."""
+        self._last_time = 0.0
+        self._last_round = 0
+
+    def add(self, number: int, name: str, value: float, count: int) -> None:
+        if name not in self._unsent:
+            check_name(name, "a metric's name")
+            if len(self._unsent) >= MAX_METRICS:
+                raise InputError(f"a worker may log at most {MAX_METRICS} different metrics")
+        rounds = self._unsent.setdefault(name, {})
+        total, seen = rounds.get(number, (0.0, 0))
+        rounds[number] = total + value * count, seen + count
+
+    def due(self, number: int, now: float) -> list[Upstream]:
+        if number - self._last_round < METRIC_ROUNDS and now - self._last_time < _BATCH_SECONDS:
+            return []
+        self._last_round, self._last_time = number, now
+        return self.take()
+
+    def take(self) -> list[Upstream]:
+        report = Report()
+        for name, rounds in self._unsent.items():
+            if rounds:
+                series = report.series.add(name=name, rounds=rounds)
+                series.values.extend(total / count for total, count in rounds.values())
+                series.counts.extend(count for _, count in rounds.values())
+                rounds.clear()
+        return [Upstream(report=report)] if report.series else []
