@@ -22,8 +22,6 @@ def send_rows(
         raise ValueError("the sizes of the rows, their weights and their total do not match")
     toolkit.update_momentum(residual)
     tile, indices, values = selection.scratch(k or size, size)
-    if k is None:
-        indices = np.arange(size, dtype=np.uint32)
     costs = np.zeros((3, count), np.int64)
     finite = rows.send(
         target.numpy(),

@@ -19,6 +19,8 @@ from ef21.common.layout import Slot
 from ef21.common.payload import MAX_RANK, Factors, Part, Payload, Values
 
 _SEED_STRIDE = 0x2545F491
+_SPARE_BITS = 16
+"""A receiver refuses factors whose product could overflow, judging by their largest codes."""
 
 
 def matrix_shape(slot: Slot) -> tuple[int, int]:
@@ -89,9 +91,10 @@ class Factorizer(Compressor):
 
     def _settle_right(self, matrix: Matrix, left: Values) -> Payload:
         factors.fit(matrix.left, matrix.right, self._gram)
+        toolkit.require_finite(matrix.right.reshape(-1), spare_bits=_SPARE_BITS)
         right = toolkit.quantize(matrix.right, self.value_bits)
         scale = float(np.float32(left.scale * right.scale))
-        if not scale:
+        if not scale or (self.value_bits == 32 and not right.codes.any()):
             return ()
         values = Values(np.concatenate((left.codes, right.codes)), scale)
         return (Factors(matrix.span.start, matrix.left.shape[1], matrix.right.shape[1], values),)

@@ -19,8 +19,9 @@ def diverged() -> NoReturn:
     raise Diverged("training diverged: an update holds infinity or NaN; try a smaller step size")
 
 
-def require_finite(numbers: NDArray[np.float32]) -> None:
-    if elementwise.peak_magnitude(numbers) >= INFINITE:
+def require_finite(numbers: NDArray[np.float32], *, spare_bits: int = 0) -> None:
+    """Raise `Diverged` unless the numbers would stay finite if doubled `spare_bits` times."""
+    if elementwise.peak_magnitude(numbers) >= INFINITE - (spare_bits << 23):
         diverged()
 
 

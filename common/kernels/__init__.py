@@ -5,10 +5,13 @@ rounded to float32 first, and each operation is then correctly rounded, in the o
 """
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import cache
+from importlib.util import find_spec
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ef21.common.kernels.backend import Backend, Residual
@@ -21,12 +24,33 @@ _CPU = Cpu()
 
 
 @cache
-def _accelerator(kind: str) -> Backend:
-    return Portable()
+def _accelerator(device: torch.device) -> Backend:
+    if device.type != "cuda" or find_spec("triton") is None:
+        return Portable()
+    try:
+        from ef21.common.kernels.cuda import Cuda
+
+        _prove(Cuda(), device)
+    except (
+        Exception
+    ) as error:  # Triton needs a C compiler and a recent GPU, and fails in many ways.
+        warnings.warn(f"Triton's kernels fail on {device}; using torch's: {error}", stacklevel=2)
+        return Portable()
+    return Cuda()
+
+
+def _prove(backend: Backend, device: torch.device) -> None:
+    """Take one Adam-like step, which uses every operation that a replica must round correctly."""
+    expected = torch.from_numpy(np.random.default_rng(0).random((3, 4096), np.float32))
+    found = expected.to(device, copy=True)
+    for tried, (x, estimate, moment) in ((_CPU, expected), (backend, found)):
+        tried.adam(x, estimate, moment, 0.3, 0.9, 0.7, 1.1, 1e-8)
+    if not torch.equal(found.cpu(), expected):
+        raise ArithmeticError("they round differently from the CPU's")
 
 
 def backend_for(tensor: Tensor) -> Backend:
-    return _CPU if tensor.is_cpu else _accelerator(tensor.device.type)
+    return _CPU if tensor.is_cpu else _accelerator(tensor.device)
 
 
 def add(vector: Tensor, payload: Payload, weight: float = 1.0) -> None:

@@ -18,6 +18,12 @@ NEGLIGIBLE_ROOT = 2.0**-48
 """The Adam-like step takes a smaller slope for zero, since its square would be negligible."""
 
 
+def require_fit(fits: bool) -> None:
+    """Compiled loops check no bounds, so a caller's mistake must stop here."""
+    if not fits:
+        raise ValueError("the sizes of a kernel's operands do not match")
+
+
 class Span(NamedTuple):
     """Entries [start, end) of a residual, which begin `skip` entries into gradient `piece`."""
 

@@ -6,30 +6,25 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ef21.common.kernels.backend import Backend, Matrix, Residual, Span
+from ef21.common.kernels.backend import Backend, Matrix, Residual, Span, require_fit
 from ef21.common.kernels.loops import elementwise, factors, selection
 from ef21.common.kernels.loops.jit import INFINITE, Floats, Indices
 from ef21.common.payload import Dense, Factors, Payload
 
 _NOTHING = np.empty(0, np.float32)
 _LANES = 256
+_BLOCK = 1 << 16
 
 
 def _view(tensor: Tensor) -> Floats:
     return (tensor.detach() if tensor.requires_grad else tensor).numpy()
 
 
-def _require(fits: bool) -> None:
-    """The loops check no bounds, so a caller's mistake must stop here."""
-    if not fits:
-        raise ValueError("the sizes of a kernel's operands do not match")
-
-
 def _vectors(target: Tensor, estimate: Tensor | None) -> tuple[Floats, Floats]:
     if estimate is None:
         return _view(target), _NOTHING
     first, second = _view(target), _view(estimate)
-    _require(first.shape == second.shape)
+    require_fit(first.shape == second.shape)
     return first, second
 
 
@@ -43,8 +38,8 @@ def _operands(
         gradient = _NOTHING
         if residual.gradient is not None:
             gradient = np.ascontiguousarray(_view(residual.gradient[piece])[skip:][: end - start])
-            _require(gradient.shape == (end - start,))
-        _require(end <= len(target))
+            require_fit(gradient.shape == (end - start,))
+        require_fit(end <= len(target))
         operands.append((target[start:end], estimate[start:end], gradient, float(residual.eta)))
     return operands
 
@@ -65,22 +60,25 @@ class Cpu(Backend):
         for part in payload:
             out, codes, scale = whole[part.offset :], part.values.codes, float(part.values.scale)
             if isinstance(part, Factors):
-                _require(part.rows * part.columns <= len(out))
+                require_fit(part.rows * part.columns <= len(out))
                 left, right = part.matrices()
                 partial = np.zeros(part.columns, np.float32)
                 factors.add_product(out, left, right, scale, weight, partial)
             elif isinstance(part, Dense):
-                _require(len(codes) <= len(out))
-                elementwise.add_dense(out, codes, scale, weight)
+                require_fit(len(codes) <= len(out))
+                for start in range(0, len(codes), _BLOCK):
+                    block = codes[start : start + _BLOCK].astype(np.float32, copy=False)
+                    elementwise.add_dense(out[start:], block, scale, weight)
             else:
-                _require(len(codes) == len(part.indices))
-                _require(elementwise.add_sparse(out, part.indices, codes, scale, weight))
+                require_fit(len(codes) == len(part.indices))
+                floats = codes.astype(np.float32, copy=False)
+                require_fit(elementwise.add_sparse(out, part.indices, floats, scale, weight))
 
     def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
         elementwise.descend(*_vectors(x, direction), rate, keep)
 
     def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
-        _require(second_moment.shape == x.shape)
+        require_fit(second_moment.shape == x.shape)
         elementwise.adam(*_vectors(x, estimate), _view(second_moment), *scalars)
 
     def blend(self, target: Tensor, gradient: Tensor, eta: float) -> None:
@@ -90,7 +88,7 @@ class Cpu(Backend):
         elif target.numel():
             rows, size = target.shape
             gradient = gradient.expand(rows, size)
-            _require(target.stride(1) == 1 or size == 1)
+            require_fit(target.stride(1) == 1 or size == 1)
             gradient = gradient if gradient.stride(1) == 1 else gradient.contiguous()
             elementwise.blend_rows(
                 *_strided_rows(target), *_strided_rows(gradient), rows, size, eta

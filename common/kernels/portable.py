@@ -8,15 +8,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ef21.common.kernels.backend import NEGLIGIBLE, NEGLIGIBLE_ROOT, Backend, Matrix, Residual, Span
+from ef21.common.kernels.backend import (
+    NEGLIGIBLE,
+    NEGLIGIBLE_ROOT,
+    Backend,
+    Matrix,
+    Residual,
+    Span,
+    require_fit,
+)
 from ef21.common.payload import Dense, Factors, Payload, Sparse
 
 BLOCK = 1 << 22
 LAST_INDEX = (1 << 32) - 1
 
 
-def _float32(scalar: float) -> float:
+def round_scalar(scalar: float) -> float:
     return float(np.float32(scalar))
+
+
+def complement(weight: float) -> float:
+    """1 − weight, as float32 arithmetic gives it."""
+    return float(np.float32(1) - np.float32(weight))
 
 
 def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -61,20 +74,22 @@ class Portable(Backend):
         if not tensors:
             return []
         joined = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        host = torch.empty(len(joined), dtype=joined.dtype, pin_memory=joined.is_cuda).copy_(joined)
-        pieces = host.split([tensor.numel() for tensor in tensors])
+        host = torch.empty(len(joined), dtype=joined.dtype, device="cpu", pin_memory=joined.is_cuda)
+        pieces = host.copy_(joined).split([tensor.numel() for tensor in tensors])
         return [piece.view(like.shape).numpy() for piece, like in zip(pieces, tensors, strict=True)]
 
     def add(self, vector: Tensor, payload: Payload, weight: float) -> None:
         for part in payload:
             out = vector.detach()[part.offset :]
             codes = self.upload(part.values.codes, vector.device)
-            scalars = _float32(part.values.scale), _float32(weight)
+            scalars = round_scalar(part.values.scale), round_scalar(weight)
             if isinstance(part, Factors):
-                self.add_factors(out[: part.rows * part.columns], part, codes, *scalars)
+                self.add_factors(out.narrow(0, 0, part.rows * part.columns), part, codes, *scalars)
             elif isinstance(part, Dense):
-                self.add_dense(out[: len(codes)], codes, *scalars)
+                self.add_dense(out.narrow(0, 0, len(codes)), codes, *scalars)
             else:
+                require_fit(len(part.indices) == len(codes))
+                require_fit(not len(codes) or int(part.indices[-1]) < len(out))
                 self.add_sparse(out, part, codes, *scalars)
 
     def add_dense(self, out: Tensor, codes: Tensor, scale: float, weight: float) -> None:
@@ -103,20 +118,20 @@ class Portable(Backend):
 
     def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
         for block, slope in _blocks(x.detach(), direction):
-            block.mul_(_float32(keep)).sub_(slope * _float32(rate))
+            block.mul_(round_scalar(keep)).sub_(slope * round_scalar(rate))
 
     def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
-        rate, keep, beta, correction, epsilon = map(_float32, scalars)
+        rate, keep, beta, correction, epsilon = map(round_scalar, scalars)
         for block, slope, moment in _blocks(x, estimate, second_moment):
             slope = slope.masked_fill(slope.abs() < NEGLIGIBLE_ROOT, 0)
-            _average(moment, slope * slope, beta, _float32(1 - beta))
+            _average(moment, slope * slope, beta, complement(beta))
             spread = _widen(moment * correction).sqrt_().float() + epsilon
             direction = (_widen(slope) / spread).float().to(x.device)
             self.descend(block, direction, rate, keep)
 
     def blend(self, target: Tensor, gradient: Tensor, eta: float) -> None:
         for old, new in _blocks(target, gradient.detach()):
-            _average(old, new, _float32(1 - _float32(eta)), _float32(eta))
+            _average(old, new, complement(eta), round_scalar(eta))
 
     def all_finite(self, pieces: Sequence[Tensor]) -> bool:
         ends = [end for piece in pieces if piece.numel() for end in torch.aminmax(piece.detach())]
@@ -168,7 +183,7 @@ class Portable(Backend):
         if residual.estimate is not None:
             values -= residual.estimate[indices]
         places, bits = self.download([indices.int(), values.view(torch.int32)])
-        return places.view(np.uint32).copy(), bits.view(np.float32).copy()
+        return places.view(np.uint32), bits.view(np.float32)
 
     def multiply(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
         device = residual.target.device

@@ -36,14 +36,13 @@ def encode(payload: Payload, into: vector_pb2.Vector) -> None:
 
 def decode(vector: vector_pb2.Vector, size: int) -> Payload:
     """Check a message against a model of `size` entries, and unpack it."""
-    messages = list(vector.parts)
     values = products = 0
-    for message in messages:
+    for message in vector.parts:
         values += message.count
         products += _check_shape(message, size)
         if values > MAX_VALUES_PER_ENTRY * size or products > MAX_RANK * size:
             raise ProtocolError(f"a vector holds far more than a model of {size} entries needs")
-    return tuple([_decode_part(message, size) for message in messages])
+    return tuple([_decode_part(message, size) for message in vector.parts])
 
 
 def count_bytes(vector: vector_pb2.Vector) -> tuple[int, int]:

@@ -1,7 +1,5 @@
 """Passes over whole vectors: the momentum update, the step rules and sums."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -68,20 +66,20 @@ def add_squares(lanes: NDArray[np.float64], target: Floats, estimate: Floats) ->
 
 
 @exact
-def add_dense(vector: Floats, codes: NDArray[Any], scale: float, weight: float) -> None:
+def add_dense(vector: Floats, codes: Floats, scale: float, weight: float) -> None:
     for j in range(len(codes)):
-        vector[j] += np.float32(codes[j]) * np.float32(scale) * np.float32(weight)
+        vector[j] += codes[j] * np.float32(scale) * np.float32(weight)
 
 
 @exact
 def add_sparse(
-    vector: Floats, indices: Indices, codes: NDArray[Any], scale: float, weight: float
+    vector: Floats, indices: Indices, codes: Floats, scale: float, weight: float
 ) -> bool:
     """Return whether every index was in range."""
     for j in range(len(codes)):
         if indices[j] >= len(vector):
             return False
-        vector[indices[j]] += np.float32(codes[j]) * np.float32(scale) * np.float32(weight)
+        vector[indices[j]] += codes[j] * np.float32(scale) * np.float32(weight)
     return True
 
 

@@ -25,20 +25,22 @@ MASK_WIDTH = 64
 
 @cache
 def _sources_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.py")), *folder.parent.glob("backend.py")]
     return f"{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
 
 
 def _compile(function: _Function, **options: Any) -> _Function:
     # numba's cache notices changes to a function's own file only, not to the files of its callees.
     function.__qualname__ += f"_{_sources_digest()}"
-    # Without the runtime, a slice costs no atomic reference count.
-    options = {"nogil": True, "error_model": "numpy", "_nrt": False, "fastmath": False} | options
-    options["no_cfunc_wrapper"] = True
+    # Without numba's runtime (`_nrt`), a slice costs no atomic reference count.
+    settings: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+    settings |= {"cache": True, "fastmath": False, "no_cfunc_wrapper": True, **options}
     try:
-        return cast(_Function, numba.njit(cache=True, **options)(function))
+        return cast(_Function, numba.njit(**settings)(function))
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return cast(_Function, numba.njit(**options)(function))
+        settings["cache"] = False
+        return cast(_Function, numba.njit(**settings)(function))
 
 
 def exact(function: _Function) -> _Function:
@@ -53,7 +55,7 @@ def reordered(function: _Function) -> _Function:
 
 def inlined(function: _Function) -> _Function:
     """Compile an exact step of other loops, which Python cannot call."""
-    return _compile(function, forceinline=True, no_cpython_wrapper=True)
+    return _compile(function, cache=False, forceinline=True, no_cpython_wrapper=True)
 
 
 def _count_zeros(instruction: str) -> Any:
@@ -78,7 +80,7 @@ def _define_magnitude(_context: Any, _value: Any) -> Any:
     return numba.int32(numba.float32), generate
 
 
-magnitude = intrinsic(_define_magnitude)
+magnitude: Any = intrinsic(_define_magnitude)
 """A float32's bits without the sign. They sort as |value| does, with NaN above infinity."""
 
 INFINITE = 0x7F800000
@@ -101,5 +103,5 @@ def _define_mask(_context: Any, values: Any, _start: Any, _threshold: Any) -> An
     return numba.uint64(values, numba.int64, numba.int32), generate
 
 
-reaching_mask = intrinsic(_define_mask)
+reaching_mask: Any = intrinsic(_define_mask)
 """(values, start, threshold): bit j says that magnitude(values[start + j]) >= threshold."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ef21.common.kernels.backend import NEGLIGIBLE
 from ef21.common.kernels.loops.jit import Codes, Floats, Indices, exact, magnitude, reordered
 
-_SMALLEST_STEP = 2.0**-126
 _LARGEST_PEAK = 2.0**127
 
 
@@ -19,7 +19,7 @@ def dot(first: Floats, second: Floats) -> float:
 
 @exact
 def quantize(values: Floats, bits: int, codes: Codes) -> float:
-    """Fill `codes` and return their step: 0 if all values are zero, NaN if one is not finite.
+    """Fill `codes` and return their step: 0 if all codes are zero, NaN if a value is not finite.
 
     At 4 bits the step follows the RMS, so that an outlier cannot round the bulk to zero. The
     outlier gets a larger code instead, which entropy coding makes cheap.
@@ -33,10 +33,10 @@ def quantize(values: Floats, bits: int, codes: Codes) -> float:
     step = peak / (32767 if bits == 16 else 127)
     if bits == 4 and peak > 0:
         step = max(step, min(peak / 7, 0.64 * np.sqrt(dot(values, values) / len(values))))
-    rounded = np.float32(max(step, _SMALLEST_STEP))
+    rounded = np.float32(max(step, NEGLIGIBLE))
     for j in range(len(values)):
         codes[j] = np.int32(np.rint(values[j] / rounded))
-    return float(rounded) if peak > _SMALLEST_STEP else 0.0
+    return float(rounded) if peak > rounded / 2 else 0.0
 
 
 @exact

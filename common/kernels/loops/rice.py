@@ -88,7 +88,7 @@ def _cost(block: Symbols, mode: Scalar) -> Scalar:
 @inlined
 def _choose_mode(block: Symbols, previous: Scalar) -> tuple[Scalar, Scalar]:
     """The cheapest mode and its bits, header included."""
-    total, union = 0, 0
+    total, union = np.int64(0), np.int64(0)
     for j in range(len(block)):
         total += np.int64(block[j])
         union |= np.int64(block[j])

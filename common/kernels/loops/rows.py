@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ef21.common.kernels.loops import rice
-from ef21.common.kernels.loops.elementwise import add_sparse, advance, peak_magnitude
-from ef21.common.kernels.loops.jit import INFINITE, Codes, Floats, Indices, exact
+from ef21.common.kernels.loops.elementwise import add_dense, add_sparse, advance, peak_magnitude
+from ef21.common.kernels.loops.jit import INFINITE, Codes, Floats, Indices, Scalar, exact
 from ef21.common.kernels.loops.quantizer import drop_zeros, quantize
 from ef21.common.kernels.loops.selection import keep_largest, scan
 
@@ -25,45 +25,44 @@ def send(
     codes: Codes,
     symbols: rice.Symbols,
 ) -> bool:
-    """Send each row's k largest entries, or with k = 0 all of them at `indices` = 0, 1, ...
+    """Send each row's k largest entries, or with k = 0 all of them.
 
     `costs` gets the entries, value bytes and index bytes of each. Return whether all was finite.
     """
     # Plain constants would have numba compile each callee again, for those literals.
-    zero, one = np.int64(0), np.int64(1)
+    zero: Scalar = np.int64(0)
+    one: Scalar = np.int64(1)
     for row in range(len(targets)):
-        target, estimate = targets[row], estimates[row]
+        target, estimate, done = targets[row], estimates[row], tile[:0]
         if k:
-            _, count = scan(
-                target, estimate, tile[:0], 0.0, zero, k, one, zero, tile, indices, values
-            )  # type: ignore[arg-type]
+            _, count = scan(target, estimate, done, 0.0, zero, k, one, zero, tile, indices, values)
             if count > k:
                 keep_largest(indices, values, count, k)
                 count = k
         else:
             count = len(target)
-            advance(values[:count], target, estimate, tile[:0], 0.0, zero)  # type: ignore[arg-type]
-        if peak_magnitude(values[:count]) >= INFINITE:
-            return False
-        shrunk, sign = (estimate, 1.0) if len(estimate) else (target, -1.0)
+            advance(values[:count], target, estimate, done, 0.0, zero)
         if bits == 32:
-            add_sparse(shrunk, indices, values[:count], 1.0, sign)
-            add_sparse(total, indices, values[:count], 1.0, np.float64(weights[row]))
+            step = 1.0 if peak_magnitude(values[:count]) < INFINITE else np.nan
             costs[1, row] = 4 * count
         else:
             step = quantize(values[:count], bits, codes)
-            if np.isnan(step):
-                return False
-            if step == 0:
-                continue
-            if k:
-                count = drop_zeros(indices, codes[:count])
-            add_sparse(shrunk, indices, codes[:count], step, sign)
-            add_sparse(total, indices, codes[:count], step, np.float64(weights[row]))
+            count = drop_zeros(indices, codes[:count]) if k else count * (step != 0)
+            for j in range(count):
+                values[j] = codes[j]
             rice.fold_codes(codes[:count], symbols)
             costs[1, row] = rice.measure(symbols[:count])
-        costs[0, row] = count
+        if np.isnan(step):
+            return False
+        weight = np.float64(weights[row])
+        shrunk, sign = (estimate, 1.0) if len(estimate) else (target, -1.0)
         if k and count:
+            add_sparse(shrunk, indices, values[:count], step, sign)
+            add_sparse(total, indices, values[:count], step, weight)
             rice.fold_indices(indices[:count], symbols)
             costs[2, row] = rice.measure(symbols[:count])
+        else:
+            add_dense(shrunk, values[:count], step, sign)
+            add_dense(total, values[:count], step, weight)
+        costs[0, row] = count
     return True
