@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ef21.cli import cluster, predict
+from ef21.cli import cluster, inspection, predict
 from ef21.common.errors import Error
 from ef21.common.names import printable
 
@@ -23,6 +23,7 @@ app.command(cls=cluster.RunCommand)(cluster.run)
 for command in (
     cluster.server,
     cluster.worker,
+    inspection.health,
     predict.predict,
 ):
     app.command()(command)

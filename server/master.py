@@ -16,7 +16,7 @@ from ef21.common.run_folder import RunFolder
 from ef21.common.settings.choices import Choices
 from ef21.common.summary import Summary
 from ef21.common.wire import accounting, chunks
-from ef21.server import checkpoints, listener
+from ef21.server import checkpoints, health, listener
 from ef21.server.actions import Action, Close, Download, End, Notice, Save, Send, SendEach
 from ef21.server.coordinator import Coordinator
 from ef21.server.identity import Identity
@@ -68,6 +68,7 @@ class Master:
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE, handlers)]
         )
+        health.add_to(self._server)
         await self._server.start()
         return bound
 
