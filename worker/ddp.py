@@ -246,7 +246,7 @@ class Hook:
         return skipped
 
     def _deliver_unused(self, views: list[Tensor]) -> None:
-        """DDP leaves `.grad` alone where no rank used a parameter, but its momentum is still due."""
+        """DDP leaves `.grad` alone where no rank used a parameter, but its momentum is due."""
         for parameter, view in zip(self._parameters, views, strict=True):
             if parameter.grad is not None:
                 parameter.grad.copy_(view)
