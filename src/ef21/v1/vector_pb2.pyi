@@ -19,7 +19,7 @@ Start with width = 0 and unary = 0, and for each block:
 A symbol is high * 2^width + low. Zero bits fill the last byte, and no byte follows it. A stream
 takes at most 34 * count / 8 + 2 bytes.
 
-Example: the bytes C3 FA 05 (width 1, unary 1) hold the five symbols 1, 0, 1, 0, 1.
+Example: the bytes 43 9B 02 hold the four symbols 0, 1, 5, 2, with width = 1 and unary = 1.
 """
 
 import builtins
