@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from ef21.common import compressors, kernels
 from ef21.common.compressors import Residual, blockwise, lowrank
-from ef21.common.compressors.warm_up import warm_up
 from ef21.common.errors import Diverged, InputError
 from ef21.common.layout import Layout
 from ef21.common.packing import packed_size
@@ -239,7 +238,9 @@ def test_a_round_allocates_far_less_than_the_model(spec):
     layout = Layout.of_shapes([(1000, 1000)] * 2)
     compressor, gradient = compressors.create(spec, layout), layout.split(torch.randn(layout.size))
     residual = Residual(*torch.zeros(2, layout.size), gradient, 0.1)
-    warm_up([spec])
+    # The first call compiles, which allocates.
+    compressors.deliver(residual, compressor.compress(residual))
+    residual.gradient = gradient
     tracemalloc.start()
     compressors.deliver(residual, compressor.compress(residual))
     _, peak = tracemalloc.get_traced_memory()
