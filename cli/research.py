@@ -47,19 +47,22 @@ def simulate(
     out: Out = None,
     plugins: Plugins = None,
     bit_exact: Annotated[
-        bool, typer.Option("--bit-exact", help="Compute the cluster's very bits, more slowly.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--bit-exact/--batched",
+            help="Compute the cluster's very bits, or be fast. Short jobs default to the first.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Run a job in one process, with up to a million workers."""
     from ef21.cli import research_display as display
     from ef21.common.run_folder import RunFolder
-    from ef21.lab import problems
+    from ef21.lab.simulator import prepare
     from ef21.lab.simulator.results import record
-    from ef21.lab.simulator.simulation import Simulation
 
     job = _job(job_file, assignments, plugins)
-    problem = problems.build(job, data, test_data, bit_exact=bit_exact)
-    simulation = Simulation(job, problem, bit_exact=bit_exact)
+    simulation = prepare(job, data, test_data, bit_exact=bit_exact)
     folder = RunFolder.claim(out)
     with display.Bars() as bars:
         result = record(simulation, folder, bars.watch)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from rich.console import Console
-from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
+from ef21.cli.units import format_bytes
 from ef21.common import methods
 from ef21.common.names import printable
 from ef21.lab.figures.charts import LABELS, by_curve, power_of_two
@@ -61,10 +61,10 @@ def show_summary(summary: SimulatedSummary, folder: Path) -> None:
         f"{summary.method}: {summary.rounds:,} rounds with n = {summary.planned_workers:,} "
         f"in {summary.seconds:.1f} s",
         ", ".join(scores),
-        f"Each worker sent {decimal(round(summary.payload_bytes_up))} and received "
-        f"{decimal(round(summary.payload_bytes_down))}. The paper would count "
-        f"{summary.paper_bits_up:,.0f} bits ({decimal(round(summary.paper_bits_up / 8))}).",
-        f"Results: {printable(str(folder))}",
+        f"Each worker sent {format_bytes(summary.payload_bytes_up)} and received "
+        f"{format_bytes(summary.payload_bytes_down)}. The paper would count "
+        f"{summary.paper_bits_up:,.0f} bits ({format_bytes(summary.paper_bits_up / 8)}).",
+        f"Results are in {printable(str(folder))}",
     )
 
 
@@ -86,11 +86,11 @@ def show_runs(figure: Figure, runs: Sequence[Run], plot: Path) -> None:
             power_of_two(first.job.step.size),
             _eta(first),
             f"{cost.round:,}",
-            decimal(round(cost.bytes_up)),
-            decimal(round(cost.bytes_down)),
+            format_bytes(cost.bytes_up),
+            format_bytes(cost.bytes_down),
             _scores(trials),
         )
-    _print(table, f"Results: {printable(str(plot))}, with its numbers in {plot.stem}.csv")
+    _print(table, f"Results are in {printable(str(plot))}, with its numbers in {plot.stem}.csv")
 
 
 def _eta(trial: Trial) -> str:

@@ -61,8 +61,8 @@ def write_table(path: Path, runs: Sequence[Run]) -> None:
 
 
 def write_plot(path: Path, figure: Figure, runs: Sequence[Run], notes: Sequence[str]) -> None:
-    width = max(6.5, 4.2 * len(figure.panels))
-    plot = plots.Figure(figsize=(width, 4.2), layout="constrained")
+    width = max(6.5, 4.4 * len(figure.panels))
+    plot = plots.Figure(figsize=(width, 4.8), layout="constrained")
     grid = plot.subplots(1, len(figure.panels), sharey=True, squeeze=False)[0]
     trials = by_curve(runs)
     positive = all(point.metrics[figure.metric] > 0 for run in runs for point in run.trial.curve)
@@ -75,7 +75,9 @@ def write_plot(path: Path, figure: Figure, runs: Sequence[Run], notes: Sequence[
         axes.set_xlabel(LABELS[figure.x])
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25)
-        for text in axes.legend(fontsize=8).get_texts():
+        short = max(len(curve.label) for curve in panel.curves) < 22
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.18), "ncols": 1 + short}
+        for text in axes.legend(fontsize=7.5, frameon=False, **place).get_texts():
             text.set_parse_math(False)
     grid[0].set_ylabel(LABELS[figure.metric])
     if figure.seeds > 1:

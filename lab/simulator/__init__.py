@@ -7,12 +7,16 @@ from typing import Any
 from ef21.common import plugins as plugin_files
 from ef21.common.run_folder import RunFolder
 from ef21.common.settings.choices import flatten, read_file
+from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import resolve
 from ef21.lab import problems
 from ef21.lab.simulator.results import Result, record
 from ef21.lab.simulator.simulation import Simulation, check_job
 
-__all__ = ["Result", "simulate"]
+__all__ = ["Result", "prepare", "simulate"]
+
+_SHORT_JOB = 2000
+"""Up to this many messages, batching would save less than a second."""
 
 
 def simulate(
@@ -22,18 +26,25 @@ def simulate(
     test_data: str | Path | None = None,
     out: str | Path | None = None,
     plugins: Iterable[str | Path] = (),
-    bit_exact: bool = False,
+    bit_exact: bool | None = None,
 ) -> Result:
     """Run a job file, or settings by dotted key or in nested tables. Only `out` is written to.
 
     `bit_exact` gives up the closed-form gradients and the batched compressors, for the very bits
-    that the cluster computes.
+    that the cluster computes. By default, short jobs do.
     """
     plugin_files.load(plugins)
     choices = read_file(Path(job)) if isinstance(job, str | Path) else flatten(job or {})
-    resolved = resolve(choices, built_in=True)
-    check_job(resolved)
     test_path = None if test_data is None else Path(test_data)
-    problem = problems.build(resolved, data, test_path, bit_exact=bit_exact)
-    simulation = Simulation(resolved, problem, bit_exact=bit_exact)
+    simulation = prepare(resolve(choices, built_in=True), data, test_path, bit_exact=bit_exact)
     return record(simulation, None if out is None else RunFolder.claim(Path(out)))
+
+
+def prepare(
+    job: Job, data: str | Path | None, test_data: Path | None, *, bit_exact: bool | None
+) -> Simulation:
+    check_job(job)
+    if bit_exact is None:
+        bit_exact = job.workers * (job.rounds or 0) <= _SHORT_JOB
+    problem = problems.build(job, data, test_data, bit_exact=bit_exact)
+    return Simulation(job, problem, bit_exact=bit_exact)

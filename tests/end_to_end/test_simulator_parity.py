@@ -1,0 +1,64 @@
+"""The simulator against a real cluster, over 20 rounds of the same job."""
+
+import pytest
+import torch
+from cluster import ThreadCluster, assert_replicas_equal
+from safetensors.torch import load_file
+
+import ef21
+from ef21.common import methods
+from ef21.lab import training
+from ef21.lab.task import load_shard
+from ef21.worker.connection import Endpoint
+from ef21.worker.link import Link
+
+NETWORKED = [name for name in methods.names() if not methods.lookup(name).simulator_only]
+
+DECAYING = {"step.schedule": "inverse-sqrt", "method.eta_schedule": "inverse-sqrt"}
+PAPER = {"preset": "paper", "task.init_batch": 64, **DECAYING}
+
+JOBS = [
+    *({"method.name": name, **PAPER} for name in NETWORKED),
+    {"method.name": "ef14-sgd", "method.value_bits": 4},
+    {"method.name": "ef21-sgdm-abs", "method.uplink": "stochastic-grid:0.5"},
+    {"method.uplink": "randk:10%", "cluster.weights": "samples", "task.split": "dirichlet:0.3"},
+    {"method.downlink": "dense", "step.rule": "normalized", "step.weight_decay": 0.1},
+    {"task.model": "quadratic", "task.dimension": 50, "preset": "paper"},
+    {"task.model": "counterexample", "method.name": "ef21-sgd", "preset": "paper"},
+    {"task.model": "mlp"},
+    {"task.model": "mlp", "method.uplink": "auto", "step.rule": "adamw", "step.size": 0.001},
+]
+
+
+def train_on_a_cluster(folder, settings):
+    def loop(index, _):
+        endpoint = Endpoint(cluster.address, cluster.master.identity.token)
+        link = Link(endpoint, {}, index=index, built_in=True)
+        training.train(link, lambda job, i: load_shard(job, None, None, i), torch.device("cpu"))
+
+    with ThreadCluster(folder, settings) as cluster:
+        cluster.train(loop)
+    assert_replicas_equal(cluster.summary)
+    return cluster.summary, load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: "-".join(map(str, list(job.values())[:2])))
+def test_the_simulator_follows_the_cluster(tmp_path, job):
+    settings = {"workers": 3, "rounds": 20, "seed": 5, "task.model": "logistic"} | job
+    if job.get("method.name") == "neolithic":
+        settings["method.uplink"] = "topk:20%"
+    real, weights = train_on_a_cluster(tmp_path, settings)
+
+    summary = ef21.simulate(settings).summary
+    assert summary.model_sha256 == real["model_sha256"]
+    assert summary.loss == pytest.approx(real["loss"], abs=1e-5)
+    assert byte_counts(summary.model_dump()) == byte_counts(real)
+
+    # With narrow values, one rounding that falls the other way moves x by a whole quantum.
+    if settings.get("preset") == "paper":
+        batched = ef21.simulate(settings, bit_exact=False)
+        torch.testing.assert_close(batched.weights, weights, atol=1e-5, rtol=0)
+
+
+def byte_counts(summary):
+    return {w["name"]: (w["payload_bytes_up"], w["payload_bytes_down"]) for w in summary["workers"]}
