@@ -1,5 +1,6 @@
 """What the simulator minimizes. The two synthetic problems also run on the real cluster."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from ef21.common.errors import InputError
@@ -9,7 +10,12 @@ from ef21.lab.problems.counterexample import Counterexample
 from ef21.lab.problems.quadratic import Quadratic
 from ef21.lab.problems.synthetic import Synthetic, SyntheticTask
 
-SYNTHETIC: dict[str, type[Synthetic]] = {"quadratic": Quadratic, "counterexample": Counterexample}
+__all__ = ["SYNTHETIC", "Problem", "build", "synthetic_task"]
+
+SYNTHETIC: dict[str, Callable[[Job], Synthetic]] = {
+    "quadratic": Quadratic,
+    "counterexample": Counterexample,
+}
 """The values of `task.model` that need no data."""
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ef21.common.settings.job import Job
 from ef21.lab.problems.synthetic import Floats, Synthetic
 
-_NOISES = (math.sqrt(0.3) * np.array([[2, 0], [0, 1], [-2, -1]])).astype(np.float32)
+_NOISES: Floats = (math.sqrt(0.3) * np.array([[2, 0], [0, 1], [-2, -1]])).astype(np.float32)
 """They sum to zero, but their Top-1 parts do not."""
 
 

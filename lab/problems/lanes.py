@@ -4,6 +4,7 @@ numba vectorizes only long loops, and a loop over ten classes is not one. LLVM m
 whatever vector registers the processor has.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -14,17 +15,19 @@ from numba.extending import intrinsic, models, register_model
 LANES = 16
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_intrinsic: Callable[[Any], Any] = intrinsic
+"""Callers leave out the first argument, which a type checker cannot know."""
 
 
-class _Lanes(types.Type):  # type: ignore[misc]
+class _Lanes(types.Type):
     def __init__(self) -> None:
         super().__init__(name="lanes")
 
 
 @register_model(_Lanes)
-class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
+        super().__init__(manager, kind, _VECTOR)  # type: ignore[no-untyped-call]
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -34,7 +37,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(vectors, [arguments[1]], source_etype=_VECTOR)
 
 
-@intrinsic
+@_intrinsic
 def load(typing: Any, array: Any, group: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, signature, arguments), align=4, typ=_VECTOR)
@@ -42,7 +45,7 @@ def load(typing: Any, array: Any, group: Any) -> Any:
     return _Lanes()(array, types.int64), emit
 
 
-@intrinsic
+@_intrinsic
 def store(typing: Any, array: Any, group: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
@@ -50,7 +53,7 @@ def store(typing: Any, array: Any, group: Any, lanes: Any) -> Any:
     return types.void(array, types.int64, lanes), emit
 
 
-@intrinsic
+@_intrinsic
 def add_multiple(typing: Any, total: Any, factor: Any, lanes: Any) -> Any:
     """total + factor·lanes."""
 
@@ -62,7 +65,7 @@ def add_multiple(typing: Any, total: Any, factor: Any, lanes: Any) -> Any:
     return _Lanes()(total, types.float32, lanes), emit
 
 
-@intrinsic
+@_intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Start bringing array[index] into the cache."""
 

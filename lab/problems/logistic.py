@@ -35,7 +35,10 @@ class LogisticRegression(Network):
             torch.cat([task.labels for task in self.tasks]).numpy(),
         )
         self._bounds = np.cumsum([0, *self.samples])
-        self._weights = torch.zeros(math.ceil(self._classes / LANES), features + 1, LANES).numpy()
+        blocks = math.ceil(self._classes / LANES)
+        # Torch aligns its memory, so that no group of lanes straddles two cache lines.
+        self._weights, sums = torch.zeros(2, blocks, features + 1, LANES).numpy()
+        self._scratch = sums, torch.zeros(blocks * LANES).numpy()
 
     def gradients(self, x: Tensor, done: int, batch: int, out: Tensor) -> None:
         rows = torch.stack([task.rows(done, batch) for task in self.tasks]).numpy()
@@ -60,8 +63,9 @@ class LogisticRegression(Network):
             lanes = min(LANES, self._classes - first)
             block[:-1, :lanes] = matrix[first : first + lanes].T
             block[-1, :lanes] = bias[first : first + lanes]
-        losses: softmax.Array = softmax.add_gradients(
-            self._examples, self._weights, self._classes, rows, bounds, out
+        losses = np.zeros(len(out))
+        softmax.add_gradients(
+            self._examples, self._weights, self._classes, rows, bounds, out, losses, *self._scratch
         )
         return losses
 

@@ -51,7 +51,7 @@ class Quadratic(Synthetic):
 
 def _second_difference(x: NDArray[Any]) -> NDArray[Any]:
     """T·x, along the last dimension."""
-    product = 2 * x
+    product: NDArray[Any] = 2 * x
     product[..., 1:] -= x[..., :-1]
     product[..., :-1] -= x[..., 1:]
     return product

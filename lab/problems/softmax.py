@@ -8,9 +8,9 @@ example costs one vector operation. Gradients leave in the model's own layout.
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from ef21.common.kernels.loops.jit import exact, inlined
 from ef21.lab.problems.lanes import LANES, add_multiple, load, prefetch, store
 
 Array: TypeAlias = NDArray[Any]
@@ -23,42 +23,44 @@ class Examples(NamedTuple):
     labels: Array
 
 
-@njit(cache=True)
+@exact
 def add_gradients(
-    examples: Examples, weights: Array, classes: int, rows: Array, bounds: Array, out: Array
-) -> Array:
-    """Add the gradient of the mean cross-entropy over rows[bounds[i]:bounds[i + 1]] to out[i].
-
-    Returns each of those means.
+    examples: Examples,
+    weights: Array,
+    classes: int,
+    rows: Array,
+    bounds: Array,
+    out: Array,
+    losses: Array,
+    sums: Array,
+    errors: Array,
+) -> None:
+    """Add the mean cross-entropy of rows[bounds[i]:bounds[i + 1]] to losses[i], and its gradient
+    to out[i]. The scratch `sums` is shaped like the weights and zero; `errors` has a lane a class.
     """
-    blocks, width, _ = weights.shape
-    losses = np.zeros(len(out))
-    errors = np.zeros(blocks * LANES, np.float32)
-    sums = np.zeros(weights.size + LANES, np.float32)
-    # A vector that straddles two cache lines is slow to store and to read back.
-    skip = -(sums.ctypes.data // 4) % LANES
-    transposed = sums[skip : skip + weights.size].reshape(weights.shape)
     for worker in range(len(out)):
-        batch = rows[bounds[worker] : bounds[worker + 1]]
+        first, last = bounds[worker], bounds[worker + 1]
+        work = 0
+        for row in rows[first:last]:
+            work += examples.starts[row + 1] - examples.starts[row]
         # Transposing costs as much as adding one example with an entry in every column.
-        direct = (examples.starts[batch + 1] - examples.starts[batch]).sum() < width
-        for position in range(bounds[worker], bounds[worker + 1]):
+        direct = work < weights.shape[1]
+        for position in range(first, last):
             _prefetch_row(examples, rows[min(position + 2, len(rows) - 1)])
             row = rows[position]
             start, end = examples.starts[row], examples.starts[row + 1]
             columns, entries = examples.columns[start:end], examples.entries[start:end]
             _predict(weights, columns, entries, errors)
-            losses[worker] += _compare(errors, classes, examples.labels[row], len(batch))
+            losses[worker] += _compare(errors, classes, examples.labels[row], last - first)
             if direct:
                 _add_directly(out[worker], columns, entries, errors[:classes])
             else:
-                _add_transposed(transposed, columns, entries, errors)
+                _add_transposed(sums, columns, entries, errors)
         if not direct:
-            _move(transposed, classes, out[worker])
-    return losses
+            _move(sums, classes, out[worker])
 
 
-@njit(inline="always")
+@inlined
 def _prefetch_row(examples: Examples, row: int) -> None:
     """A batch's rows lie at random, and waiting for them would take as long as the arithmetic."""
     prefetch(examples.labels, row)
@@ -67,7 +69,7 @@ def _prefetch_row(examples: Examples, row: int) -> None:
         prefetch(examples.columns, at)
 
 
-@njit(inline="always")
+@inlined
 def _predict(weights: Array, columns: Array, entries: Array, logits: Array) -> None:
     logits[:] = 0
     for block in range(len(weights)):
@@ -77,7 +79,7 @@ def _predict(weights: Array, columns: Array, entries: Array, logits: Array) -> N
         store(logits, block, total)
 
 
-@njit(inline="always")
+@inlined
 def _compare(logits: Array, classes: int, label: int, batch: int) -> float:
     """Turn the logits into (softmax − one-hot) / batch, and return the cross-entropy / batch."""
     largest = logits[0]
@@ -94,7 +96,7 @@ def _compare(logits: Array, classes: int, label: int, batch: int) -> float:
     return float(margin + np.log(total)) / batch
 
 
-@njit(inline="always")
+@inlined
 def _add_transposed(sums: Array, columns: Array, entries: Array, errors: Array) -> None:
     for block in range(len(sums)):
         error, first = load(errors, block), block * sums.shape[1]
@@ -103,7 +105,7 @@ def _add_transposed(sums: Array, columns: Array, entries: Array, errors: Array) 
             store(sums, group, add_multiple(load(sums, group), entries[at], error))
 
 
-@njit(inline="always")
+@inlined
 def _add_directly(out: Array, columns: Array, entries: Array, errors: Array) -> None:
     features = len(out) // len(errors) - 1
     for index, error in enumerate(errors):
@@ -113,7 +115,7 @@ def _add_directly(out: Array, columns: Array, entries: Array, errors: Array) -> 
         out[len(errors) * features + index] += error
 
 
-@njit(inline="always")
+@inlined
 def _move(sums: Array, classes: int, out: Array) -> None:
     """Add the transposed sums to a gradient, and clear them."""
     features = sums.shape[1] - 1
@@ -122,4 +124,5 @@ def _move(sums: Array, classes: int, out: Array) -> None:
         for column in range(features):
             row[column] += source[column]
         out[classes * features + index] += source[features]
-    sums.reshape(-1)[:] = 0
+    for at in range(sums.size):
+        sums.flat[at] = 0

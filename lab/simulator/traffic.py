@@ -50,7 +50,7 @@ class Traffic:
         self.up[0] += costs.value_bytes
         self.up[1] += costs.index_bytes
         self._relay += (costs.value_bytes.sum(), costs.index_bytes.sum())
-        self._relayed_parts += np.count_nonzero(costs.entries)
+        self._relayed_parts += int(np.count_nonzero(costs.entries))
 
     def book_update(self, worker: int, payload: Payload) -> None:
         sizes = encoded_size(payload)
