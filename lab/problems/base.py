@@ -27,6 +27,8 @@ class Problem(ABC):
     samples: Sequence[int]
     """The size of each worker's shard."""
     agreement: str = ""
+    threaded: bool = False
+    """The model is large enough to gain from more than one of torch's threads."""
 
     @abstractmethod
     def gradients(self, x: Tensor, done: int, batch: int, out: Tensor) -> None:

@@ -30,6 +30,7 @@ class Network(Problem):
         self.agreement = agree(job, {str(i): shard.profile for i, shard in enumerate(shards)})
         self.samples = [shard.samples for shard in shards]
         self._kind = job.task.model
+        self.threaded = self._kind in _MOST_EXAMPLES
         first = Task(job, shards[0], self.agreement)
         self.layout = _layout_of(first.model)
         check_size(job.workers, self.layout.size)

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -75,8 +76,7 @@ class Simulation:
 
     def advance(self, until: int, watch: Watch = unwatched) -> None:
         """Play rounds until `until` of them are done."""
-        # Overflow is reported once, as divergence.
-        with np.errstate(over="ignore", invalid="ignore"):
+        with self._computing():
             while self.done < until:
                 self._play()
                 watch(self)
@@ -84,7 +84,7 @@ class Simulation:
     def evaluate(self, *, scored: bool) -> Point:
         """Measure the current x. With `scored`, workers also report what they do on the cluster."""
         x = self.replica.x
-        with np.errstate(over="ignore", invalid="ignore"):
+        with self._computing():
             values = self.problem.exact_gradients(x, self._gradient)
             gradient = torch.from_numpy(self._weights).float() @ self._gradient
             metrics = {
@@ -92,10 +92,21 @@ class Simulation:
                 "grad_norm_sq": kernels.squared_distance(gradient, None),
                 "loss": float(np.average(values, weights=self.problem.samples)),
             }
-        if not all(map(math.isfinite, metrics.values())):
-            raise self._diverged()
-        scores = list(self.problem.scores(x, final=self.done == self.rounds)) if scored else []
+            if not all(map(math.isfinite, metrics.values())):
+                raise self._diverged()
+            scores = list(self.problem.scores(x, final=self.done == self.rounds)) if scored else []
         return Point(self.cost(), metrics | _pool(scores), scores)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Use threads as a real worker does, and leave overflow to be reported as divergence."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(threads if self.problem.threaded else 1)
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                yield
+        finally:
+            torch.set_num_threads(threads)
 
     def _play(self) -> None:
         job, method, replica = self.job, self.method, self.replica
