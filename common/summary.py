@@ -24,6 +24,9 @@ class WorkerSummary(BaseModel):
     """What float32 vectors would have cost in its rounds, both ways together."""
     samples: int | None = None
     uplink: str = ""
+    batch_share: float = 1.0
+    bytes_share: float = 1.0
+    """What `cluster.balance` leaves it of its batch and of its uplink's bytes."""
     compression_error: float | None = None
     compute_seconds: float = 0.0
     compress_seconds: float = 0.0

@@ -33,6 +33,8 @@ def train(link: Link, load_shard: ShardLoader, device: torch.device) -> Optimize
         while (done := optimizer.round) < rounds:
             starting = done == 0 and job.method.init == "gradient"
             size = (starting and job.task.init_batch) or job.task.batch
+            # BatchNorm needs two samples.
+            size = max(min(size, 2), round(size * optimizer.batch_share))
             loss = optimizer.step(partial(_backward, task, optimizer, *task.batch(done, size)))
             if optimizer.round < rounds:
                 optimizer.log(loss=loss, count=size)

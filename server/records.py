@@ -30,6 +30,8 @@ class Site:
     uplink: str = ""
     model_sha256: str | None = None
     round: int | None = None
+    batch_share: float = 1.0
+    bytes_share: float = 1.0
     compression_error: float | None = None
     compute_seconds: float = 0.0
     compress_seconds: float = 0.0

@@ -16,7 +16,7 @@ from ef21.server.records import Member
 from ef21.server.run import Run
 from ef21.server.updates import Updates
 from ef21.v1.master_pb2 import Downstream
-from ef21.v1.round_pb2 import Broadcast, Update
+from ef21.v1.round_pb2 import Allowance, Broadcast, Update
 
 CHECKSUM_ROUNDS = 100
 
@@ -34,6 +34,7 @@ class Rounds:
         self.skipped_rounds = 0
         self.checkpoint: Position | None = None
         """A checkpoint that the next broadcast should announce."""
+        self.allowances: list[Allowance] = []
 
     def received(self, name: str) -> int:
         """The sequence number of a member's last update that is held or applied."""
@@ -198,4 +199,5 @@ class Rounds:
         if self.checkpoint is not None:
             broadcast.checkpoint.CopyFrom(self.checkpoint.encode())
             self.checkpoint = None
+        broadcast.allowances.extend(self.allowances)
         state.record(broadcast)

@@ -8,6 +8,7 @@ from pathlib import Path
 from ef21.common.errors import Diverged, Error
 from ef21.server import step_sizes
 from ef21.server.actions import End, Send
+from ef21.server.balancer import Balancer
 from ef21.server.membership import Membership
 from ef21.server.peers import FOLLOWING, Peer, Peers, Stage
 from ef21.server.records import Member
@@ -49,6 +50,7 @@ class Training:
         self.membership = Membership(run, self.rounds, peers)
         self.saving = Saving(run, self.rounds, peers, now, loaded=loaded)
         self.recovery = Recovery(run, peers)
+        self._balancer = Balancer(run, peers.note)
         resuming = any(m.status in ("active", "gone") for m in run.record.members.values())
         self.phase = Phase.RECOVERING if resuming else Phase.GATHERING
         self.started = False
@@ -221,6 +223,7 @@ class Training:
                 self._peers.warn(f"{name} skipped a batch whose gradient was not finite")
         self.membership.release_leavers()
         joiners = self.membership.seat_ready()
+        self.rounds.allowances = self._balancer.steer(held, now)
         self._broadcast(self.rounds.close(joiners, now), joiners, now)
 
     def _reseat(self, now: float) -> None:

@@ -102,6 +102,11 @@ class Optimizer(torch.optim.Optimizer):
         return self._session.job
 
     @property
+    def batch_share(self) -> float:
+        """The part of its usual batch that `cluster.balance` advises for the next step."""
+        return self._session.participant.batch_share
+
+    @property
     def name(self) -> str:
         return self._link.hello.name
 

@@ -15,7 +15,7 @@ from ef21.common.methods.channel import Outbox
 from ef21.common.payload import Payload
 from ef21.common.settings.job import Job
 from ef21.common.shared_state import SharedState
-from ef21.common.wire import buffers, failures, spans, vectors
+from ef21.common.wire import buffers, failures, shares, spans, vectors
 from ef21.v1.master_pb2 import (
     Admission,
     Downstream,
@@ -63,6 +63,7 @@ class Participant:
         """The update that g_i holds and no broadcast has confirmed yet."""
         self.replaced_frozen: set[str] = set()
         """The frozen tensors that it has downloaded, because its own differed."""
+        self.batch_share = 1.0
         self.leaving = False
         self.finish: Finish | None = None
         self._drifted = False
@@ -230,6 +231,7 @@ class Participant:
             self.sequence = 0
             self._seated = not self._missed and self.id in broadcast.roster.members
         self._resting = self.id in broadcast.resting
+        self.batch_share, self.compressor.share = shares.decode(broadcast, self.id)
         if broadcast.HasField("checkpoint"):
             state.history.forget_before(Position.decode(broadcast.checkpoint))
         if self._missed:

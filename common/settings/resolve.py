@@ -94,7 +94,10 @@ def check_downlink(job: Job) -> None:
 
 
 def choose_downlink(job: Job, uplinks: list[str]) -> str:
-    """Settle `auto`: answer low-rank uplinks in kind, and all others without loss."""
+    """Settle `auto`: answer low-rank uplinks in kind, and all others without loss.
+
+    Only a compressed downlink has a size that `cluster.balance` can fit to the slowest link.
+    """
     if job.method.downlink != "auto":
         return job.method.downlink
     if not methods.lookup(job.method.name).cumulative:
@@ -103,7 +106,7 @@ def choose_downlink(job: Job, uplinks: list[str]) -> str:
         return "auto"
     if all(uplink.startswith("lowrank:") for uplink in uplinks):
         return max(uplinks, key=lambda uplink: (len(uplink), uplink))
-    return "exact"
+    return "auto" if job.cluster.balance else "exact"
 
 
 def amend(job: Job, choices: Choices) -> Job:

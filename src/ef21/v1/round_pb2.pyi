@@ -121,6 +121,7 @@ class Broadcast(google.protobuf.message.Message):
     RESTING_FIELD_NUMBER: builtins.int
     CARRIED_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
+    ALLOWANCES_FIELD_NUMBER: builtins.int
     round: builtins.int
     """The round that this broadcast completes or, without a step, the last one completed."""
     from_zero: builtins.bool
@@ -151,6 +152,10 @@ class Broadcast(google.protobuf.message.Message):
     def checkpoint(self) -> global___Position:
         """The master has a checkpoint here. Workers keep only the broadcasts after it."""
 
+    @property
+    def allowances(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Allowance]:
+        """The members who should do less than their usual work in the next round."""
+
     def __init__(
         self,
         *,
@@ -165,12 +170,38 @@ class Broadcast(google.protobuf.message.Message):
         resting: collections.abc.Iterable[builtins.int] | None = ...,
         carried: global___Carried | None = ...,
         checkpoint: global___Position | None = ...,
+        allowances: collections.abc.Iterable[global___Allowance] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checksum", b"_checksum", "carried", b"carried", "checkpoint", b"checkpoint", "checksum", b"checksum", "roster", b"roster", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "absent", b"absent", "buffers", b"buffers", "carried", b"carried", "checkpoint", b"checkpoint", "checksum", b"checksum", "from_zero", b"from_zero", "resting", b"resting", "roster", b"roster", "round", b"round", "step", b"step", "terms", b"terms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "absent", b"absent", "allowances", b"allowances", "buffers", b"buffers", "carried", b"carried", "checkpoint", b"checkpoint", "checksum", b"checksum", "from_zero", b"from_zero", "resting", b"resting", "roster", b"roster", "round", b"round", "step", b"step", "terms", b"terms"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_checksum", b"_checksum"]) -> typing.Literal["checksum"] | None: ...
 
 global___Broadcast = Broadcast
+
+@typing.final
+class Allowance(google.protobuf.message.Message):
+    """Advice from `cluster.balance`. An update that ignores it is valid all the same."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEMBER_FIELD_NUMBER: builtins.int
+    BATCH_PERCENT_FIELD_NUMBER: builtins.int
+    BYTES_PERCENT_FIELD_NUMBER: builtins.int
+    member: builtins.int
+    """0 stands for every member."""
+    batch_percent: builtins.int
+    """From 1 to 100, of the member's usual batch and of its compressor's usual bytes."""
+    bytes_percent: builtins.int
+    def __init__(
+        self,
+        *,
+        member: builtins.int = ...,
+        batch_percent: builtins.int = ...,
+        bytes_percent: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_percent", b"batch_percent", "bytes_percent", b"bytes_percent", "member", b"member"]) -> None: ...
+
+global___Allowance = Allowance
 
 @typing.final
 class Term(google.protobuf.message.Message):
