@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from ef21.cli.invitation import parse_advertised
 from ef21.cli.options import Assignments, Data, Insecure, JobFile, Out, Plugins, TestData
 from ef21.common.errors import InputError
 from ef21.common.net.address import DEFAULT_PORT, Address
@@ -65,7 +66,7 @@ def server(
     ] = f"0.0.0.0:{DEFAULT_PORT}",
     advertise: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="The address that workers dial, if it differs."),
+        typer.Option(metavar="HOST[:PORT]", help="What workers dial, as behind NAT or Docker."),
     ] = None,
     out: Out = None,
     insecure: Insecure = False,
@@ -74,7 +75,7 @@ def server(
     """Start a master and wait for workers. On a folder that holds a run, resume it."""
     choices = stated.gather(job_file, assignments or ())
     address = Address.parse(listen)
-    advertised = Address.parse(advertise) if advertise else None
+    advertised = parse_advertised(advertise) if advertise else None
 
     from ef21.cli import hosting
     from ef21.common import plugins as plugin_files

@@ -4,12 +4,12 @@ import asyncio
 import gc
 import shlex
 import signal
-import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import torch
 
+from ef21.cli.invitation import invitation
 from ef21.cli.progress import Display
 from ef21.common.errors import Error
 from ef21.common.net.address import Address
@@ -46,15 +46,11 @@ def serve(
     master = Master(choices, folder, display)
 
     async def invite(master: Master, bound: Address) -> None:
-        everywhere = bound.host in ("0.0.0.0", "::")
-        dialled = advertised or (Address(socket.gethostname(), bound.port) if everywhere else bound)
-        command = ["ef21", "worker", "--server", str(dialled), "--token", str(folder.token)]
         workers = master.coordinator.lobby.stated.workers
         display.say(
             f"Listening on {bound} {'in plain text' if insecure else 'with TLS'}, for {workers} "
             f"workers. Results go to {folder.path}.\n"
-            f"Copy {folder.token} to each worker's host, and there run:\n"
-            f"  {shlex.join(command + ['--insecure'] * insecure)} [--data PATH]"
+            + invitation(bound, advertised, folder.token, insecure=insecure)
         )
 
     host(master, address, display, invite, insecure=insecure)
