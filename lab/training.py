@@ -26,7 +26,7 @@ def train(link: Link, load_shard: ShardLoader, device: torch.device) -> Optimize
     except BaseException as cause:
         link.close(cause if isinstance(cause, Error) else None)
         raise
-    with Optimizer(task.model, joined=(link, site)) as optimizer:
+    with Optimizer.over(link, site, task.model) as optimizer:
         job = optimizer.job
         rounds = job.rounds or math.inf
         every = job.task.evaluate_every or max(1, (job.rounds or 1000) // 10)

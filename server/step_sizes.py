@@ -7,14 +7,21 @@ from ef21.server.records import Member
 from ef21.server.updates import HeldUpdate
 
 
-def leader(held: dict[str, HeldUpdate], members: dict[str, Member]) -> str:
-    """The longest-standing member among those whose updates are the most recent."""
-    return max((name for name in members if name in held), key=lambda name: held[name].round)
+def leader(held: dict[str, HeldUpdate], members: dict[str, Member], skippers: set[str]) -> str:
+    """The longest-standing member among those whose updates are the most recent.
+
+    `skippers` skipped their last batch. Many loops then skip the scheduler's step too, which the
+    worker makes up for within a round. Until then it neither leads nor dissents.
+    """
+    present = (name for name in members if name in held)
+    return max(present, key=lambda name: (held[name].round, name not in skippers))
 
 
-def dissenters(held: dict[str, HeldUpdate], members: dict[str, Member]) -> dict[str, InputError]:
+def dissenters(
+    held: dict[str, HeldUpdate], members: dict[str, Member], skippers: set[str]
+) -> dict[str, InputError]:
     """The workers who expect another step than the leader does, each with the cause."""
-    first = leader(held, members)
+    first = leader(held, members, skippers)
     adopted = held[first]
     found: dict[str, InputError] = {}
     for name, update in held.items():
@@ -23,7 +30,7 @@ def dissenters(held: dict[str, HeldUpdate], members: dict[str, Member]) -> dict[
             and update.weight_decays == adopted.weight_decays
         ):
             continue
-        both_in_step = members[name].in_step and members[first].in_step
+        both_in_step = members[name].in_step and members[first].in_step and name not in skippers
         comparable = both_in_step or update.scheduler_steps == adopted.scheduler_steps
         if update.round == adopted.round and comparable and not _close(update, adopted):
             found[name] = InputError(

@@ -1,5 +1,6 @@
 """The tie between a torch module and the flat vector x."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from ef21.common.layout import Gradient
 from ef21.common.manifest import BUFFER, FROZEN, TRAINED, Manifest, digest
 from ef21.common.wire.spans import byte_view
 from ef21.v1.model_pb2 import TensorSpec
+
+log = logging.getLogger("ef21")
 
 
 class Binding:
@@ -34,20 +37,41 @@ class Binding:
                 self.parameters.append(tensor)
             elif key in group_of:
                 self._thawable[spec.name] = tensor
-            spec.digest = digest(tensor.float() if spec.role == TRAINED else tensor)
             specs.append(spec)
         self.manifest = Manifest(specs)
+        _require_apart(named.values(), self.parameters)
+        for spec, (_, tensor) in zip(specs, named.values(), strict=True):
+            spec.digest = digest(tensor.float() if spec.role == TRAINED else tensor)
         self.x = self._flatten()
         self._zeros = torch.empty(0)
+        self._versions = [parameter._version for parameter in self.parameters]
+        self._warned = False
 
     def publish(self) -> None:
         """Make the model's parameters equal x."""
         for parameter, view in zip(self.parameters, self._views, strict=True):
             if parameter.data_ptr() != view.data_ptr():
                 parameter.detach().copy_(view)
+        # The kernels write to x behind autograd's back, which must still refuse a stale graph.
+        torch.autograd.graph.increment_version(self.parameters)
+        self._versions = [parameter._version for parameter in self.parameters]
+
+    def notice_edits(self, *, first_round: bool) -> None:
+        """Speak up if the loop has written to a weight, since the run's x will overrule that."""
+        if self._warned or self._versions == [p._version for p in self.parameters]:
+            return
+        seen = zip(self.manifest.trained, self.parameters, self._versions, strict=True)
+        name = next(spec.name for spec, parameter, version in seen if parameter._version != version)
+        if first_round:
+            raise InputError(
+                f"{name} was changed after the optimizer was made; load or initialize the "
+                "weights first, since the run starts from those that the optimizer finds"
+            )
+        self._warned = True
+        log.warning("%s was written to outside the optimizer; the run will undo any change", name)
 
     def gradient(self, inverse_scale: float = 1.0) -> Gradient:
-        """Each parameter's gradient, or zeros where it has none."""
+        """Each parameter's gradient, unscaled in place, or zeros where it has none."""
         for name, parameter in self._thawable.items():
             if parameter.grad is not None:
                 raise InputError(
@@ -55,7 +79,7 @@ class Binding:
                     "leave it trainable, in a parameter group whose lr starts at 0"
                 )
         pieces = [self._piece(parameter) for parameter in self.parameters]
-        return pieces if inverse_scale == 1 else [piece * inverse_scale for piece in pieces]
+        return pieces if inverse_scale == 1 else [piece.mul_(inverse_scale) for piece in pieces]
 
     def tensor(self, name: str) -> Tensor:
         """A buffer or frozen parameter. Looked up each time, since modules may rebind them."""
@@ -65,7 +89,10 @@ class Binding:
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         for name, value in tensors.items():
-            self.tensor(name).copy_(value)
+            own = self.tensor(name)
+            # An expanded tensor cannot be written to, and is in practice a constant.
+            if 0 not in own.stride() or not torch.equal(own, value.to(own.device)):
+                own.copy_(value)
 
     def buffers(self) -> dict[str, Tensor]:
         """Copies of the model's buffers, on the host."""
@@ -95,10 +122,14 @@ class Binding:
         layout, device = self.manifest.layout, self.parameters[0].device
         x = torch.empty(layout.size, dtype=torch.float32, device=device)
         self._views: list[Tensor] = []
+        # cuDNN wants a recurrent layer's weights in a block of its own making.
+        recurrent = (m for m in self.model.modules() if isinstance(m, nn.RNNBase))
+        packed = {id(parameter) for module in recurrent for parameter in module.parameters()}
         for parameter, piece in zip(self.parameters, layout.split(x), strict=True):
             view = piece.view(parameter.shape).copy_(parameter.detach())
             same_kind = (parameter.dtype, parameter.device) == (x.dtype, device)
-            if same_kind and parameter.is_contiguous() and view.numel() and device.type != "mps":
+            movable = device.type != "mps" and id(parameter) not in packed
+            if same_kind and movable and parameter.is_contiguous() and view.numel():
                 # Through DLPack the view gets a storage of its own size, so that torch.save and
                 # safetensors do not take the parameters for parts of one tensor.
                 parameter.data = from_dlpack(view)
@@ -131,6 +162,20 @@ def _by_identity(model: nn.Module) -> dict[int, tuple[list[str], Tensor]]:
     for name, tensor in (*tensors, *buffers):
         named.setdefault(id(tensor), ([], tensor))[0].append(name)
     return named
+
+
+def _require_apart(named: Iterable[tuple[list[str], Tensor]], trained: list[Tensor]) -> None:
+    """Two tensors over one memory would come untied, without a word, as x takes them in."""
+    trained_ids = {id(parameter) for parameter in trained}
+    first: dict[int, tuple[str, Tensor]] = {}
+    for (name, *_), tensor in named:
+        if tensor.numel():
+            other_name, other = first.setdefault(tensor.data_ptr(), (name, tensor))
+            if other is not tensor and trained_ids & {id(other), id(tensor)}:
+                raise InputError(
+                    f"{other_name} and {name} share their memory but are two tensors; "
+                    "tie weights by assigning the one Parameter to both modules"
+                )
 
 
 def _describe(names: list[str], tensor: Tensor) -> TensorSpec:

@@ -58,7 +58,7 @@ _TORCH_KEYWORDS = {
 }
 
 
-def open_link(keywords: Keywords, step_size: float | None) -> Link:
+def open_link(keywords: Keywords, lr: float | None) -> Link:
     """Keywords win over the environment, which `ef21 run -- COMMAND` sets."""
     given: dict[str, Any] = {key: value for key, value in keywords.items() if value is not None}
     for key in given.keys() - Keywords.__annotations__.keys():
@@ -69,7 +69,7 @@ def open_link(keywords: Keywords, step_size: float | None) -> Link:
     if "method" not in given and given.get("name") in methods.names():
         given["method"] = given.pop("name")
     choices: Choices = {_SETTINGS[key]: _plain(v) for key, v in given.items() if key in _SETTINGS}
-    if step_size is not None and choices.setdefault("step.size", step_size) != step_size:
+    if lr is not None and choices.setdefault("step.size", _plain(lr)) != _plain(lr):
         raise InputError("lr and size are one setting; give only one of them")
     address = Address.parse(_required(given, "server"))
     endpoint = Endpoint(

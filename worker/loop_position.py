@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,14 +21,22 @@ class LoopPosition:
         self._drawn = 0
         self._pass_start: dict[str, Tensor] = {}
         self._restored: dict[str, Tensor] = {}
+        self._loader: object = None
+        self._batches: Iterator[Any] = iter(())
 
     def cycle(self, loader: Iterable[Batch], more: Callable[[], bool]) -> Iterator[Batch]:
-        """Yield batches, pass after pass, for as long as `more` holds."""
+        """Yield batches, pass after pass, for as long as `more` holds.
+
+        A further call with the same loader continues the pass, or its end might never be reached.
+        """
         if not more():
             return
-        batches = self._resume(loader) if self._restored else self._begin_pass(loader)
+        if self._restored:
+            self._resume(loader)
+        elif loader is not self._loader:
+            self._begin_pass(loader)
         while True:
-            for batch in batches:
+            for batch in self._batches:
                 self._drawn += 1
                 yield batch
                 if not more():
@@ -39,7 +47,11 @@ class LoopPosition:
                     "drop_last, or an iterator that cannot start again"
                 )
             self._passes += 1
-            batches = self._begin_pass(loader)
+            self._begin_pass(loader)
+
+    def release(self) -> None:
+        """Let go of the loader, and so of its processes."""
+        self._loader, self._batches = None, iter(())
 
     def state(self) -> dict[str, Tensor]:
         return self._restored or (
@@ -51,22 +63,29 @@ class LoopPosition:
     def load_state(self, state: dict[str, Tensor]) -> None:
         self._restored = state
 
-    def _begin_pass(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        self._drawn, self._pass_start = 0, _random_state(getattr(loader, "generator", None))
+    def _begin_pass(self, loader: Iterable[object]) -> None:
+        self._drawn, self._pass_start = 0, _random_state(_generator(loader))
         # A DistributedSampler repeats its order unless it is told the pass.
         if set_epoch := getattr(getattr(loader, "sampler", None), "set_epoch", None):
             set_epoch(self._passes)
-        return iter(loader)
+        self._loader, self._batches = loader, iter(loader)
 
-    def _resume(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+    def _resume(self, loader: Iterable[object]) -> None:
         """Shuffle as the interrupted pass did, and draw its used batches again."""
         state, self._restored = self._restored, {}
         self._passes, drawn = state["place"].tolist()
-        _set_random_state(state, "start/", getattr(loader, "generator", None))
-        batches = self._begin_pass(loader)
-        self._drawn = sum(1 for _ in islice(batches, drawn))
+        _set_random_state(state, "start/", _generator(loader))
+        self._begin_pass(loader)
+        self._drawn = sum(1 for _ in islice(self._batches, drawn))
         _set_random_state(state, "now/", None)
-        return batches
+
+
+def _generator(loader: object) -> torch.Generator | None:
+    """The generator that shuffles a DataLoader, if it is not torch's global one."""
+    for owner in (getattr(loader, "sampler", None), loader):
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            return generator
+    return None
 
 
 def _random_state(generator: torch.Generator | None) -> dict[str, Tensor]:

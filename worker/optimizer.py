@@ -2,10 +2,10 @@
 
 import atexit
 import inspect
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, SupportsFloat, TypeVar, Unpack
@@ -13,12 +13,10 @@ from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 import torch
 from torch import Tensor, nn
 
-from ef21.common import schedules
 from ef21.common.errors import Error, InputError, RunEnded
 from ef21.common.methods.base import Observation
 from ef21.common.settings.job import Job
-from ef21.v1.round_pb2 import Update
-from ef21.worker import gradients
+from ef21.worker import gradients, proposals, state_dicts
 from ef21.worker.binding import Binding
 from ef21.worker.keywords import Keywords, open_link
 from ef21.worker.link import Link
@@ -27,12 +25,11 @@ from ef21.worker.schedulers import Schedulers
 from ef21.worker.session import Session, Site
 
 Batch = TypeVar("Batch")
+Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 # torch wraps these to hide them from its compiler, and the wrapper spends a second importing it.
 _add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
 _zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
-
-_SHARED_GROUP_KEYS = {"eta", "beta", "betas", "eps", "epsilon", "rule", "uplink", "value_bits"}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -51,9 +48,8 @@ class Optimizer(torch.optim.Optimizer):
         model: nn.Module,
         lr: float | None = None,
         *,
-        params: Iterable[Tensor] | Iterable[dict[str, Any]] | None = None,
+        params: Parameters | None = None,
         samples: int | None = None,
-        joined: tuple[Link, Site] | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -63,33 +59,19 @@ class Optimizer(torch.optim.Optimizer):
             )
         if samples is not None and not 0 < samples < 1 << 63:
             raise InputError(f"samples is the size of this worker's shard, so not {samples}")
-        # torch.compile's wrapper would prefix every name.
-        model = getattr(model, "_orig_mod", model)
-        self._joined = False
-        super().__init__(model.parameters() if params is None else params, {})
-        binding = Binding(model, self.param_groups)
+        binding = self._bind(model, params)
         if lr is None and "size" not in keywords:
             lr = self.param_groups[0].get("lr")
-        link, site = joined or (
-            open_link(keywords, None if lr is None else float(lr)),
-            Site(int(samples or 0)),
-        )
-        self._link, self._loop = link, LoopPosition()
-        try:
-            self._adopt_defaults(link.join())
-            self._session = Session(link, binding, site, self._loop)
-        except BaseException as cause:
-            link.close(cause if isinstance(cause, Error) else None)
-            raise
-        self._session.start()
-        participant = self._session.participant
-        self._joined, self._stepped = True, False
-        self._schedulers = Schedulers(self)
-        needs_previous = participant.method.needs_previous_gradient
-        self._previous = gradients.PreviousPoint(binding) if needs_previous else None
-        self._expose_state()
-        self._pid = os.getpid()
-        atexit.register(self._close_at_exit)
+        self._join(open_link(keywords, lr), Site(int(samples or 0)), binding)
+
+    @classmethod
+    def over(cls, link: Link, site: Site, model: nn.Module) -> Self:
+        """Join through an open link, as a worker does whose model depends on the job."""
+        optimizer = cls.__new__(cls)
+        with _closing_on_failure(link):
+            binding = optimizer._bind(model, None)
+        optimizer._join(link, site, binding)
+        return optimizer
 
     @property
     def round(self) -> int:
@@ -116,6 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         A batch whose gradient is not finite is skipped, and the round goes ahead without it.
         """
         participant = self._session.participant
+        participant.binding.notice_edits(first_round=not self.round)
         previous = self._previous.gradient(closure) if self._previous else None
         loss = None
         if closure is not None:
@@ -126,17 +109,14 @@ class Optimizer(torch.optim.Optimizer):
         if self._previous and previous is None:
             gradient = None
 
-        done, carried = self.round, participant.state.carried
-        if not self._stepped and done:
-            # A scheduler that steps every round has stepped once more since the last one.
-            per_round = carried.scheduler_steps == done - 1
-            self._schedulers.advance_to(carried.scheduler_steps + per_round)
-        self._stepped = True
-        proposal = self._propose(skipped=gradient is None)
-        observation = Observation(gradient, self._eta(), self._step_size(proposal), previous)
-        self._session.step(observation, proposal)
-        if self.round > done + 1:
-            self._schedulers.advance_to(carried.scheduler_steps)
+        done, job, carried = self.round, self.job, participant.state.carried
+        self._schedulers.before_round(done, carried.scheduler_steps)
+        groups = self.param_groups[: participant.state.manifest.groups]
+        proposal = proposals.propose(groups, job, done)
+        proposal.scheduler_steps, proposal.skipped = self._schedulers.steps, gradient is None
+        eta = proposals.eta(groups, job, done)
+        self._session.step(Observation(gradient, eta, proposal.step_sizes[0], previous), proposal)
+        self._schedulers.after_round(self.round, carried.scheduler_steps, skipped=proposal.skipped)
         return loss
 
     def batches(self, loader: Iterable[Batch], rounds: int | None = None) -> Iterator[Batch]:
@@ -149,6 +129,7 @@ class Optimizer(torch.optim.Optimizer):
             raise InputError("batches() needs rounds, since the job sets none")
         self._session.last_round = min(limits)
         try:
+            self._session.await_turn()
             yield from self._loop.cycle(loader, lambda: not self._session.at_end)
         finally:
             self._session.last_round = self.job.rounds
@@ -157,11 +138,7 @@ class Optimizer(torch.optim.Optimizer):
         """Report means over `count` samples. The master shows them per worker and pooled."""
         if self._session.closed:
             raise RunEnded("log() must come before close()")
-        if not 0 <= count < 1 << 53:
-            raise InputError(f"count is a number of samples, so not {count}")
-        for name, value in metrics.items() if count else ():
-            number = float(value.detach() if isinstance(value, Tensor) else value)
-            self._session.reporter.add(self.round, name, number, int(count))
+        self._session.reporter.log(self.round, metrics, count)
 
     def export(self, path: str | Path) -> None:
         """Write the whole shared model as safetensors, frozen tensors included."""
@@ -174,6 +151,7 @@ class Optimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Leave the run. The master finishes once all its workers have."""
         atexit.unregister(self._close_at_exit)
+        self._loop.release()
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -191,8 +169,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._joined:
             raise InputError("the parameter groups are fixed once the optimizer has joined a run")
-        for key in _SHARED_GROUP_KEYS & param_group.keys():
-            raise InputError(f"{key} cannot differ between parameter groups; pass it as a keyword")
+        proposals.check_group(param_group)
         _add_param_group(self, param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -200,64 +177,35 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the groups and the momentum. The weights and g_i are the run's, and stay."""
-        own = dict(self.state)
+        own = state_dicts.views(self._session.participant)
+        state_dicts.copy_into(own, self.param_groups, state_dict)
         # torch would round the state to each parameter's type, and replace its tensors.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(own)
-        parameters = (p for group in self.param_groups for p in group["params"])
-        keys = (key for group in state_dict["param_groups"] for key in group["params"])
-        for parameter, key in zip(parameters, keys, strict=True):
-            for name, view in own.get(parameter, {}).items():
-                view.copy_(state_dict["state"].get(key, {}).get(name, view))
 
-    def _adopt_defaults(self, job: Job) -> None:
-        # `momentum` is how torch's schedulers read and set 1 − η.
-        self.defaults.update(
-            lr=job.step.size, weight_decay=job.step.weight_decay, momentum=1 - job.method.eta
-        )
+    def _bind(self, model: nn.Module, params: Parameters | None) -> Binding:
+        # torch.compile's wrapper would prefix every name.
+        model = getattr(model, "_orig_mod", model)
+        self._joined = False
+        super().__init__([{"params": model.parameters()}] if params is None else params, {})
+        return Binding(model, self.param_groups)
+
+    def _join(self, link: Link, site: Site, binding: Binding) -> None:
+        self._link, self._loop = link, LoopPosition()
+        with _closing_on_failure(link):
+            self.defaults.update(proposals.defaults(link.join()))
+            self._session = Session(link, binding, site, self._loop)
         for group in self.param_groups:
-            for key, value in self.defaults.items():
-                group.setdefault(key, value)
-
-    def _expose_state(self) -> None:
+            group.update(self.defaults | group)
+        self._session.start()
         participant = self._session.participant
-        binding = participant.binding
-        for name, vector in participant.method.state.items():
-            if name != "estimate":
-                pieces = binding.manifest.layout.split(vector)
-                for parameter, piece in zip(binding.parameters, pieces, strict=True):
-                    self.state[parameter][name] = piece.view(parameter.shape)
-
-    def _propose(self, *, skipped: bool) -> Update:
-        job = self.job
-        groups = self.param_groups[: self._session.participant.state.manifest.groups]
-        factor = schedules.step_factor(job.step, self.round, job.rounds)
-        sizes = [factor * float(group["lr"]) for group in groups]
-        decays = [float(group["weight_decay"]) for group in groups]
-        if not all(0 <= number < math.inf for number in sizes + decays):
-            raise InputError(
-                f"lr {sizes} and weight decay {decays} must be finite and not negative"
-            )
-        return Update(
-            step_sizes=sizes,
-            weight_decays=decays if any(decays) else (),
-            scheduler_steps=self._schedulers.steps,
-            skipped=skipped,
-        )
-
-    def _eta(self) -> float:
-        momentum = self.param_groups[0]["momentum"]
-        if not 0 <= momentum < 1 or any(g["momentum"] != momentum for g in self.param_groups):
-            raise InputError("all parameter groups need the same momentum, in [0, 1)")
-        method = self.job.method
-        eta = method.eta if momentum == self.defaults["momentum"] else 1 - momentum
-        return float(eta) * schedules.eta_factor(method, self.round)
-
-    def _step_size(self, proposal: Update) -> float:
-        method = self._session.participant.method
-        if method.carries_step and len(set(proposal.step_sizes)) > 1:
-            raise InputError(f"{self.job.method.name} needs one lr for all parameter groups")
-        return proposal.step_sizes[0]
+        self._joined = True
+        self._schedulers = Schedulers(self)
+        needs_previous = participant.method.needs_previous_gradient
+        self._previous = gradients.PreviousPoint(binding) if needs_previous else None
+        self.state.update(state_dicts.views(participant))
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
@@ -265,3 +213,12 @@ class Optimizer(torch.optim.Optimizer):
             if (cause := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
                 self._session.abandon(cause)
             self._session.close()
+
+
+@contextmanager
+def _closing_on_failure(link: Link) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as cause:
+        link.close(cause if isinstance(cause, Error) else None)
+        raise

@@ -1,5 +1,10 @@
 """Collecting a worker's metrics into few messages."""
 
+from collections.abc import Mapping
+from typing import SupportsFloat
+
+from torch import Tensor
+
 from ef21.common.errors import InputError
 from ef21.common.limits import MAX_METRICS, METRIC_ROUNDS
 from ef21.common.names import check_name
@@ -14,6 +19,16 @@ class Reporter:
         """By name and round: the sum of value times count, and the sum of the counts."""
         self._last_time = 0.0
         self._last_round = 0
+
+    def log(self, number: int, metrics: Mapping[str, SupportsFloat], count: int) -> None:
+        if not 0 <= count < 1 << 53 or count != int(count):
+            raise InputError(f"count is a number of samples, so not {count}")
+        for name, value in metrics.items() if count else ():
+            try:
+                mean = float(value.detach() if isinstance(value, Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(f"the metric {name} must be a single number") from None
+            self.add(number, name, mean, int(count))
 
     def add(self, number: int, name: str, value: float, count: int) -> None:
         if name not in self._unsent:

@@ -2,7 +2,6 @@
 
 import gc
 import warnings
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,37 +9,57 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 
 class Schedulers:
-    """The schedulers that drive one optimizer, as of its first step."""
+    """The schedulers that drive one optimizer.
+
+    `shared_steps` is how often the run's schedule had stepped when its last round began.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
+        self._found: list[LRScheduler] | None = None
+        self._due_round = 0
+        self._follows = False
+        """It has missed a round or a batch, so its loop may have missed a scheduler step."""
 
     @property
     def steps(self) -> int:
-        return _steps(self._outermost[0]) if self._outermost else 0
+        return max(map(_steps, self._outermost()), default=0)
 
-    def advance_to(self, steps: int) -> None:
+    def before_round(self, done: int, shared_steps: int) -> None:
+        if done != self._due_round:
+            self._follows = True
+            # A scheduler that steps every round has stepped once more since the last one.
+            self._advance_to(done if shared_steps == done - 1 else shared_steps)
+        self._due_round = done + 1
+
+    def after_round(self, done: int, shared_steps: int, *, skipped: bool) -> None:
+        self._follows |= skipped or done != self._due_round
+        self._due_round = done
+        if self._follows:
+            self._advance_to(shared_steps)
+
+    def _advance_to(self, steps: int) -> None:
+        if (missed := steps - self.steps) <= 0:
+            return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*`lr_scheduler\.step\(\)`")
-            for scheduler in self._outermost:
-                for _ in range(steps - _steps(scheduler)):
-                    scheduler.step()
+            for scheduler in self._outermost() * missed:
+                scheduler.step()
 
-    @cached_property
     def _outermost(self) -> list[LRScheduler]:
         # A scheduler refers to its optimizer but not the reverse, so they must be looked for.
-        # Each leaves `initial_lr` behind, which spares the search when there is none.
-        if "initial_lr" not in self._optimizer.param_groups[0]:
-            return []
-        found = [
-            candidate
-            for candidate in gc.get_objects()
-            if issubclass(type(candidate), LRScheduler)
-            and not isinstance(candidate, ReduceLROnPlateau)
-            and _unwrapped(getattr(candidate, "optimizer", None)) is self._optimizer
-        ]
-        inner = {id(part) for scheduler in found for part in _parts(scheduler)}
-        return [scheduler for scheduler in found if id(scheduler) not in inner]
+        # Each leaves `initial_lr` behind, which spares the search until there is one.
+        if self._found is None and "initial_lr" in self._optimizer.param_groups[0]:
+            found = [
+                candidate
+                for candidate in gc.get_objects()
+                if issubclass(type(candidate), LRScheduler)
+                and not isinstance(candidate, ReduceLROnPlateau)
+                and _unwrapped(getattr(candidate, "optimizer", None)) is self._optimizer
+            ]
+            inner = {id(part) for scheduler in found for part in _parts(scheduler)}
+            self._found = [scheduler for scheduler in found if id(scheduler) not in inner]
+        return self._found or []
 
 
 def _unwrapped(optimizer: Any) -> Any:

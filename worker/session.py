@@ -61,6 +61,12 @@ class Session:
                 self._loop.load_state(saved_state.restore(self._link.folder, self.participant))
             self._await_turn()
 
+    def await_turn(self) -> None:
+        """A loop that met its `last_round` while resting is not due as soon as it goes on."""
+        if not self.closed:
+            with self._guard():
+                self._await_turn()
+
     def step(self, observation: Observation, proposal: Update) -> None:
         """Play one round: contribute, then follow the broadcasts until this worker is due again."""
         participant, number = self.participant, self.participant.round
@@ -78,6 +84,7 @@ class Session:
                 )
                 now = time.perf_counter()
                 message.update.compress_microseconds = round(1e6 * (now - began))
+                self._link.raise_if_stopping()
                 self._send([*self.reporter.due(number, now), message])
                 self._await_turn()
                 observation = replace(observation, gradient=None)

@@ -1,0 +1,47 @@
+"""Reading a round's step sizes and momentum from torch's parameter groups."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ef21.common import methods, schedules
+from ef21.common.errors import InputError
+from ef21.common.settings.job import Job
+from ef21.v1.round_pb2 import Update
+
+Group = dict[str, Any]
+
+_SHARED_KEYS = {"eta", "beta", "betas", "eps", "epsilon", "rule", "uplink", "value_bits"}
+
+
+def defaults(job: Job) -> Group:
+    # `momentum` is how torch's schedulers read and set 1 − η.
+    step = job.step
+    return {"lr": step.size, "weight_decay": step.weight_decay, "momentum": 1 - job.method.eta}
+
+
+def check_group(group: Group) -> None:
+    for key in _SHARED_KEYS & group.keys():
+        raise InputError(f"{key} cannot differ between parameter groups; pass it as a keyword")
+
+
+def propose(groups: Sequence[Group], job: Job, done: int) -> Update:
+    """An update that holds the step which this worker expects after `done` rounds."""
+    factor = schedules.step_factor(job.step, done, job.rounds)
+    sizes = [factor * float(group["lr"]) for group in groups]
+    decays = [float(group["weight_decay"]) for group in groups]
+    if not all(0 <= number <= 1e30 for number in sizes + decays):
+        raise InputError(f"lr {sizes} and weight decay {decays} must be finite and not negative")
+    if len(set(sizes)) > 1 and methods.lookup(job.method.name).carries_step:
+        raise InputError(f"{job.method.name} needs one lr for all parameter groups")
+    return Update(step_sizes=sizes, weight_decays=decays if any(decays) else ())
+
+
+def eta(groups: Sequence[Group], job: Job, done: int) -> float:
+    momentum = groups[0]["momentum"]
+    if not 0 <= momentum < 1 or any(group["momentum"] != momentum for group in groups):
+        raise InputError("all parameter groups need the same momentum, in [0, 1)")
+    # 1 − (1 − η) is not always η.
+    unchanged = math.isclose(1 - momentum, job.method.eta, rel_tol=1e-9)
+    weight = job.method.eta if unchanged else 1 - float(momentum)
+    return weight * schedules.eta_factor(job.method, done)
