@@ -13,6 +13,10 @@ from ef21.common.net.address import DEFAULT_PORT, Address
 from ef21.common.settings import choices as stated
 
 Device = Annotated[str, typer.Option(help="Where a built-in worker computes, as in cuda:0.")]
+Prometheus = Annotated[
+    str | None,
+    typer.Option(metavar="[HOST:]PORT", help="Serve metrics over HTTP. A bare port is loopback."),
+]
 
 
 class RunCommand(TyperCommand):
@@ -33,6 +37,7 @@ def run(
     test_data: TestData = None,
     device: Device = "cpu",
     out: Out = None,
+    prometheus: Prometheus = None,
     plugins: Plugins = None,
 ) -> None:
     """Train on this machine: a master and its workers, as separate processes over gRPC.
@@ -48,10 +53,11 @@ def run(
             "--data, --test-data and --device are for the built-in task, not a command"
         )
 
-    from ef21.cli import local
+    from ef21.cli import local, serving
     from ef21.common import plugins as plugin_files
 
     plugin_files.load(plugins)
+    serving.request_prometheus(prometheus)
     if command:
         local.run_command(choices, out, command)
     else:
@@ -69,6 +75,10 @@ def server(
         typer.Option(metavar="HOST[:PORT]", help="What workers dial, as behind NAT or Docker."),
     ] = None,
     out: Out = None,
+    keep_serving: Annotated[
+        bool, typer.Option("--keep-serving", help="After the run ends, stay up for ef21 fetch.")
+    ] = False,
+    prometheus: Prometheus = None,
     insecure: Insecure = False,
     plugins: Plugins = None,
 ) -> None:
@@ -77,11 +87,12 @@ def server(
     address = Address.parse(listen)
     advertised = parse_advertised(advertise) if advertise else None
 
-    from ef21.cli import hosting
+    from ef21.cli import hosting, serving
     from ef21.common import plugins as plugin_files
 
     plugin_files.load(plugins)
-    hosting.serve(choices, out, address, advertised, insecure=insecure)
+    serving.request_prometheus(prometheus)
+    hosting.serve(choices, out, address, advertised, insecure=insecure, stay=keep_serving)
 
 
 def worker(

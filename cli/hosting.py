@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from ef21.cli import serving
 from ef21.cli.invitation import invitation
 from ef21.cli.progress import Display
 from ef21.common.errors import Error
@@ -38,11 +39,14 @@ def serve(
     advertised: Address | None,
     *,
     insecure: bool,
+    stay: bool = False,
 ) -> None:
     expected_job(choices, out)
     listener.require_free(address)
     display = Display()
     folder = RunFolder.claim(out)
+    if stay and serving.serve_if_finished(folder, choices, address, display, insecure=insecure):
+        return
     master = Master(choices, folder, display)
 
     async def invite(master: Master, bound: Address) -> None:
@@ -53,11 +57,17 @@ def serve(
             + invitation(bound, advertised, folder.token, insecure=insecure)
         )
 
-    host(master, address, display, invite, insecure=insecure)
+    host(master, address, display, invite, insecure=insecure, stay=stay)
 
 
 def host(
-    master: Master, address: Address, display: Display, companion: Companion, *, insecure: bool
+    master: Master,
+    address: Address,
+    display: Display,
+    companion: Companion,
+    *,
+    insecure: bool,
+    stay: bool = False,
 ) -> None:
     """Run a master to its end, print the closing table, and raise unless the run is done."""
 
@@ -85,11 +95,14 @@ def host(
                 f"stopped after round {summary.rounds}; to resume, run the same command with "
                 f"--out {shlex.quote(str(master.folder.path))}"
             )
+        if stay:
+            await serving.keep_serving(master.folder, summary, bound, display, insecure=insecure)
         return error
 
     # Its work comes in short bursts, between which spinning threads would starve local workers.
     torch.set_num_threads(1)
     # Otherwise each full collection walks all of torch, and stalls a round.
     gc.freeze()
-    if error := asyncio.run(until_ended()):
-        raise error
+    with serving.prometheus(master.folder, display):
+        if error := asyncio.run(until_ended()):
+            raise error

@@ -23,6 +23,9 @@ app.command(cls=cluster.RunCommand)(cluster.run)
 for command in (
     cluster.server,
     cluster.worker,
+    inspection.status,
+    inspection.fetch,
+    inspection.report,
     inspection.health,
     predict.predict,
 ):

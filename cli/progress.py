@@ -2,29 +2,44 @@
 
 import time
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ef21.cli.units import format_bytes, format_rounds
+from ef21.cli.terminal import build_table, plain_console
+from ef21.cli.units import (
+    format_bytes,
+    format_duration,
+    format_number,
+    format_rounds,
+    format_saving,
+    natural_order,
+)
 from ef21.common.names import printable
 from ef21.common.run_folder import RunFolder
-from ef21.common.summary import Summary
+from ef21.common.summary import Summary, WorkerSummary
 from ef21.server.actions import Notice
 
 _FIRST_LINE_SECONDS = 1.0
 _LONGEST_LINE_SECONDS = 30.0
+_PATIENT_SECONDS = 5.0
+_MOST_NAMES = 3
+_HEADINGS = (
+    *("worker", "samples", "loss"),
+    *("payload\nup", "payload\ndown", "socket\nup", "socket\ndown", "replica"),
+)
 
 
 class Display:
     def __init__(self, *, live: bool = True) -> None:
-        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._console = plain_console()
         self._interactive = live and self._console.is_terminal
         self._live: Live | None = None
         self._shown: Summary | None = None
         self._began = self._last_line = time.monotonic()
+        self._pace = 0.0
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(text, style=style, soft_wrap=True)
@@ -34,23 +49,21 @@ class Display:
         self.say(prefix + printable(notice.text), "yellow" if notice.warning else "dim")
 
     def progress(self, summary: Summary) -> None:
-        if summary.status != "training":
-            self._began = time.monotonic()
-            return
         now = time.monotonic()
-        if self._interactive:
-            if self._live is None:
-                self._live = Live(console=self._console, auto_refresh=False, transient=True)
-                self._live.start()
-            bar = ProgressBar(summary.planned_rounds, summary.rounds, width=60)
-            self._live.update(Group(Text(self._line(summary)), bar), refresh=True)
+        if summary.status != "training":
+            self._began = now
             return
         # Lines thin out as a run goes on, so that a log of days stays readable.
         interval = min(max(_FIRST_LINE_SECONDS, (now - self._began) / 10), _LONGEST_LINE_SECONDS)
         advanced = summary.rounds > (self._shown.rounds if self._shown else 0)
-        if advanced and now - self._last_line >= interval:
-            self._last_line = now
-            self.say(self._line(summary))
+        if advanced and (self._interactive or now - self._last_line >= interval):
+            self._pace = rounds_per_second(summary, self._shown)
+            self._shown, self._last_line = summary, now
+            if not self._interactive:
+                facts = [*describe_quality(summary), *describe_traffic(summary)]
+                self.say("  ".join([*describe_round(summary, self._pace), *facts]))
+        if self._interactive:
+            self._draw(summary, now - max(self._last_line, self._began))
 
     def close(self) -> None:
         if self._live is not None:
@@ -58,62 +71,90 @@ class Display:
             self._live = None
 
     def conclude(self, summary: Summary, folder: RunFolder) -> None:
-        table = _closing_table(summary)
-        needed = self._console.measure(table, options=self._console.options.update(width=500))
-        if not self._console.is_terminal:
-            self._console.width = max(self._console.width, needed.maximum)
-        self._console.print(table)
-        for worker in summary.workers:
+        workers = sorted(summary.workers, key=lambda worker: natural_order(worker.name))
+        rows = [_closing_row(worker, summary) for worker in workers]
+        self._console.print(build_table(self._console, _HEADINGS, rows))
+        for worker in workers:
             if worker.missing_rounds:
                 rounds = format_rounds(worker.missing_rounds)
                 self.say(f"The data of {worker.name} was missing in rounds {rounds}.", "yellow")
             if worker.skipped_batches:
                 count = worker.skipped_batches
                 self.say(f"{worker.name} skipped {count} batches that were not finite.", "yellow")
-        facts = [f"{summary.rounds:,} rounds in {summary.seconds:.1f} s", *_measures(summary)]
-        self.say(", ".join(facts), "bold")
+        length = f"{summary.rounds:,} rounds in {format_duration(summary.seconds)}"
+        self.say(", ".join([length, *describe_quality(summary)]), "bold")
+        self.say(", ".join(describe_traffic(summary)), "bold")
         self.say(f"Results are in {folder.path}")
 
-    def _line(self, summary: Summary) -> str:
-        before, self._shown = self._shown or summary.model_copy(), summary
-        rounds, seconds = summary.rounds - before.rounds, summary.seconds - before.seconds
-        if not rounds:
-            rounds, seconds = summary.rounds, summary.seconds
-        planned = f"/{summary.planned_rounds}" if summary.planned_rounds else ""
-        rate = f"{rounds / max(seconds, 1e-9):.3g} rounds/s"
-        return "  ".join([f"round {summary.rounds}{planned}", rate, *_measures(summary)])
+    def _draw(self, summary: Summary, open_seconds: float) -> None:
+        if self._live is None:
+            self._live = Live(console=self._console, auto_refresh=False, transient=True)
+            self._live.start()
+        facts = describe_round(summary, self._pace)
+        if open_seconds > _PATIENT_SECONDS and summary.waiting_for:
+            facts[1:] = [f"{open_seconds:.0f} s waiting for {list_names(summary.waiting_for)}"]
+        elif summary.planned_rounds and self._pace:
+            left = (summary.planned_rounds - summary.rounds) / self._pace
+            facts.append(f"{format_duration(max(1, round(left)))} left")
+        head = Table.grid(padding=(0, 2))
+        bar = ProgressBar(summary.planned_rounds, summary.rounds, width=24)
+        head.add_row(bar, Text("  ".join(facts)))
+        lines = ("  ".join(describe(summary)) for describe in (describe_quality, describe_traffic))
+        self._live.update(Group(head, *(Text(line) for line in lines if line)), refresh=True)
 
 
-def _measures(summary: Summary) -> list[str]:
-    up, down = summary.wire_bytes
-    measures = [] if summary.loss is None else [f"loss {summary.loss:.4g}"]
+def rounds_per_second(summary: Summary, earlier: Summary | None) -> float:
+    """Since `earlier` or, if no round has closed since, over the whole run."""
+    if earlier is None or earlier.rounds >= summary.rounds:
+        earlier = Summary()
+    seconds = summary.seconds - earlier.seconds
+    return (summary.rounds - earlier.rounds) / seconds if seconds > 0 else 0.0
+
+
+def describe_round(summary: Summary, pace: float) -> list[str]:
+    planned = f"/{summary.planned_rounds}" if summary.planned_rounds else ""
+    facts = [f"round {summary.rounds}{planned}"]
+    if pace >= 1:
+        facts.append(f"{format_number(pace)} rounds/s")
+    elif pace:
+        facts.append(f"{format_duration(1 / pace)} a round")
+    return facts
+
+
+def describe_quality(summary: Summary) -> list[str]:
+    facts = [] if summary.loss is None else [f"loss {summary.loss:.4g}"]
     if summary.test_accuracy is not None:
-        measures.append(f"test accuracy {summary.test_accuracy:.1%}")
-    measures += [f"up {format_bytes(up)}", f"down {format_bytes(down)}"]
-    if summary.saving is not None:
-        measures.append(f"{summary.saving:.1f}x fewer bytes than dense")
-    return measures
+        facts.append(f"test accuracy {summary.test_accuracy:.1%}")
+    return facts
 
 
-def _closing_table(summary: Summary) -> Table:
-    table = Table("worker", box=None, pad_edge=False)
-    for heading in ("samples", "loss", "payload up", "payload down", "socket up", "socket down"):
-        table.add_column(heading, justify="right")
-    table.add_column("replica")
-    for worker in summary.workers:
-        loss = worker.metrics.get("loss")
-        if worker.model_sha256 is None:
-            replica = "unknown"
-        elif worker.round != summary.rounds:
-            replica = f"round {worker.round}"
-        else:
-            replica = "equal" if worker.model_sha256 == summary.model_sha256 else "DIFFERS"
-        counts = (worker.payload_bytes_up, worker.payload_bytes_down)
-        table.add_row(
-            Text(worker.name),
-            f"{worker.samples:,}" if worker.samples else "",
-            "" if loss is None else f"{loss:.4g}",
-            *map(format_bytes, (*counts, worker.socket_bytes_up, worker.socket_bytes_down)),
-            replica,
-        )
-    return table
+def describe_traffic(summary: Summary) -> list[str]:
+    up, down = summary.wire_bytes
+    facts = [f"up {format_bytes(up)}", f"down {format_bytes(down)}"]
+    return facts if summary.saving is None else [*facts, format_saving(summary.saving)]
+
+
+def list_names(names: list[str]) -> str:
+    hidden = len(names) - _MOST_NAMES
+    return printable(", ".join(names[:_MOST_NAMES])) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def _closing_row(worker: WorkerSummary, summary: Summary) -> list[str | Text]:
+    replica: str | Text
+    if worker.model_sha256 is None:
+        replica = "unknown"
+    elif worker.round != summary.rounds:
+        replica = f"round {worker.round}"
+    elif worker.model_sha256 == summary.model_sha256:
+        replica = "equal"
+    else:
+        replica = Text("DIFFERS", "bold red")
+    loss = worker.metrics.get("loss")
+    payload = (worker.payload_bytes_up, worker.payload_bytes_down)
+    return [
+        worker.name,
+        f"{worker.samples:,}" if worker.samples else "",
+        "" if loss is None else f"{loss:.4g}",
+        *map(format_bytes, (*payload, worker.socket_bytes_up, worker.socket_bytes_down)),
+        replica,
+    ]

@@ -17,9 +17,10 @@ from ef21.common.settings.choices import Choices
 from ef21.common.summary import Summary
 from ef21.common.wire import accounting, chunks
 from ef21.server import checkpoints, health, listener
-from ef21.server.actions import Action, Close, Download, End, Notice, Save, Send, SendEach
+from ef21.server.actions import Action, Close, Download, End, Notice, Refuse, Save, Send, SendEach
 from ef21.server.coordinator import Coordinator
 from ef21.server.identity import Identity
+from ef21.server.inspection import Inspection
 from ef21.server.results import Results
 from ef21.server.stream import Outgoing, Stream
 from ef21.v1.master_pb2 import Downstream, Heartbeat, Upstream
@@ -69,6 +70,7 @@ class Master:
             [grpc.method_handlers_generic_handler(SERVICE, handlers)]
         )
         health.add_to(self._server)
+        Inspection(self.folder, self.identity).add_to(self._server)
         await self._server.start()
         return bound
 
@@ -172,6 +174,8 @@ class Master:
                     self._send_each(connection, self._store.slices(spans))
                 case Close(connection, silent) if connection in self._streams:
                     self._streams[connection].close(silent=silent)
+                case Refuse(connection, message) if connection in self._streams:
+                    self._streams[connection].end_with(Outgoing.encode(message, self._results.round))
                 case Save():
                     self._save(action)
                 case Notice():

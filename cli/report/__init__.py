@@ -1,0 +1,42 @@
+"""`ef21 report`: runs side by side, as a table in the terminal and as one HTML page."""
+
+from pathlib import Path
+
+from ef21.cli.report import page, tables
+from ef21.cli.report.run import Run, labels_for
+from ef21.cli.runs import find_run
+from ef21.cli.terminal import build_table, plain_console
+from ef21.common.errors import InputError
+from ef21.common.files import write_text
+from ef21.common.names import printable
+
+MAX_RUNS = 16
+
+
+def write_report(paths: list[Path], out: Path | None) -> None:
+    folders = list({folder.path.resolve(): folder for folder in map(find_run, paths)}.values())
+    if len(folders) > MAX_RUNS:
+        raise InputError(f"a report compares at most {MAX_RUNS} runs, not {len(folders)}")
+    out = out or (folders[0].path if len(folders) == 1 else Path()) / "report.html"
+    # This also keeps a slip of the keyboard from replacing a log or a model.
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise InputError(f"--out names the page, as in report.html, and not {out}")
+    labels = labels_for([folder.path for folder in folders])
+    runs = [Run.read(folder, label) for folder, label in zip(folders, labels, strict=True)]
+
+    console = plain_console()
+    console.print(build_table(console, *tables.overview(runs)))
+    if len(runs) == 1 and runs[0].traffic.workers:
+        console.print()
+        console.print(build_table(console, *tables.workers(runs[0], brief=True)))
+    for run in runs:
+        for note in run.notes:
+            console.print(printable(f"{run.label}: {note}"), style="yellow", soft_wrap=True)
+
+    html = page.render(runs)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, html, durable=False)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}; choose another --out") from None
+    console.print(printable(f"The report is in {out}"), soft_wrap=True)

@@ -1,0 +1,76 @@
+"""What a master's process offers beside training: Prometheus metrics, and a finished run."""
+
+import asyncio
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from ef21.cli.progress import Display
+from ef21.cli.runs import read_summary
+from ef21.common.errors import InputError
+from ef21.common.names import printable
+from ef21.common.net.address import Address
+from ef21.common.run_folder import RunFolder
+from ef21.common.settings.choices import Choices
+from ef21.common.settings.resolve import as_choices
+from ef21.common.summary import Summary
+from ef21.server import archive, checkpoints, listener
+
+# The exporter's thread and socket must wait until `ef21 run` has forked its workers.
+_prometheus: ContextVar[Address | None] = ContextVar("prometheus", default=None)
+
+
+def request_prometheus(text: str | None) -> None:
+    """Check the address now, and keep it for `prometheus`. A bare port means loopback."""
+    address = None
+    if text is not None:
+        if not text.rpartition(":")[2].isdecimal():
+            raise InputError(f"--prometheus takes PORT or HOST:PORT, not {text!r}")
+        address = Address.parse(f"127.0.0.1:{text}" if text.isdecimal() else text)
+        listener.require_free(address)
+    _prometheus.set(address)
+
+
+@contextmanager
+def prometheus(folder: RunFolder, display: Display) -> Iterator[None]:
+    if (address := _prometheus.get()) is None:
+        yield
+        return
+
+    from ef21.server.prometheus import exporting
+
+    with exporting(address, lambda: read_summary(folder)) as bound:
+        display.say(f"Prometheus metrics are at http://{bound}/metrics")
+        yield
+
+
+def serve_if_finished(
+    folder: RunFolder, choices: Choices, address: Address, display: Display, *, insecure: bool
+) -> bool:
+    """Serve a finished run until a signal comes. Other settings than its own ask for training."""
+    summary, job = read_summary(folder), checkpoints.stored_job(folder)
+    if summary is None or job is None or summary.status != "done":
+        return False
+    stored = as_choices(job)
+    if any(stored.get(key) != value for key, value in choices.items()):
+        return False
+    with prometheus(folder, display):
+        asyncio.run(keep_serving(folder, summary, address, display, insecure=insecure))
+    return True
+
+
+async def keep_serving(
+    folder: RunFolder, ending: Summary, address: Address, display: Display, *, insecure: bool
+) -> None:
+    interrupted = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
+    server, bound = await archive.start(folder, ending, address, insecure=insecure)
+    outcome = f"failed: {printable(ending.message)}" if ending.message else "has ended"
+    display.say(
+        f"The run in {folder.path} {outcome}.\n"
+        f"Listening on {bound} for ef21 fetch and ef21 status. Press Ctrl-C to quit."
+    )
+    await interrupted.wait()
+    await server.stop(grace=1.0)
