@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ef21.cli import cluster, inspection, predict
+from ef21.cli import cluster, inspection, predict, research
 from ef21.common.errors import Error
 from ef21.common.names import printable
 
@@ -28,6 +28,11 @@ for command in (
     inspection.report,
     inspection.health,
     predict.predict,
+    research.simulate,
+    research.tune,
+    research.compare,
+    research.reproduce,
+    research.theory,
 ):
     app.command()(command)
 

@@ -40,6 +40,14 @@ class Close:
 
 
 @dataclass(frozen=True)
+class Refuse:
+    """Send a failure ahead of any backlog, and end the stream."""
+
+    connection: int
+    message: Downstream
+
+
+@dataclass(frozen=True)
 class Save:
     """Write a checkpoint, answering with `checkpoint_written` and then `checkpoint_durable`.
 
@@ -62,4 +70,4 @@ class End:
     error: Error | None = None
 
 
-Action: TypeAlias = Send | SendEach | Download | Close | Save | Notice | End
+Action: TypeAlias = Send | SendEach | Download | Close | Refuse | Save | Notice | End

@@ -11,7 +11,7 @@ from ef21.v1.master_pb2 import Downstream, Register
 from ef21.v1.model_pb2 import Span
 from ef21.v1.round_pb2 import Broadcast
 
-_CLOSE_ENOUGH_SECONDS = 1.0
+_LONGEST_STALL_SECONDS = 1.0
 _LEAST_BACKLOG_LIMIT = 128 << 20
 
 
@@ -53,7 +53,8 @@ class Backlog:
         self._grace = grace
         self._limit = max(_LEAST_BACKLOG_LIMIT, state.replica.x.nbytes // 2)
         self._unapplied = deque([(state.position.round, now, 0)])
-        self._size = 0
+        self._began = now
+        self._size = self._applied = 0
         self._trend: tuple[float, int] | None = None
 
     def add(self, number: int, size: int, now: float) -> None:
@@ -65,12 +66,17 @@ class Backlog:
 
     def caught_up(self, number: int, now: float) -> bool:
         """Note that the worker has reached a round. Raises if it is not gaining on the others."""
+        if self._trend is None:
+            self._began, self._trend = now, (now, self._size)
         while self._unapplied and self._unapplied[0][0] <= number:
-            self._size -= self._unapplied.popleft()[2]
-        if not self._unapplied or now - self._unapplied[0][1] <= _CLOSE_ENOUGH_SECONDS:
+            size = self._unapplied.popleft()[2]
+            self._size, self._applied = self._size - size, self._applied + size
+        # Once it is seated, the others wait for as long as its backlog takes at its pace so far.
+        pace = self._applied / max(now - self._began, _LONGEST_STALL_SECONDS / 4)
+        if self._size <= pace * _LONGEST_STALL_SECONDS:
             return True
-        if self._trend is None or now - self._trend[0] >= self._grace:
-            if self._trend is not None and self._size > self._trend[1]:
+        if now - self._trend[0] >= self._grace:
+            if self._size > self._trend[1]:
                 raise self._hopeless(now)
             self._trend = now, self._size
         return False

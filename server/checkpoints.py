@@ -1,6 +1,7 @@
 """The checkpoint on disk: replacing it atomically, resuming from it, and serving it to joiners."""
 
 import asyncio
+import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from ef21.common.run_folder import RunFolder
 from ef21.common.settings.choices import LOCAL_KEYS, Choices
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import amend, as_choices
+from ef21.common.summary import Summary
 from ef21.server.records import RunRecord
 from ef21.server.run import Run
 from ef21.v1.master_pb2 import Downstream
@@ -42,6 +44,10 @@ def resume(folder: RunFolder, choices: Choices) -> Run | None:
                 f"{folder.path} holds a run with {key} = {stored.get(key)!r}, not {value!r}; "
                 "choose a new --out for a new run"
             )
+    # The status is newer than the checkpoint, and so knows the time of rounds yet to be replayed.
+    with contextlib.suppress(OSError, ValueError):
+        status = Summary.model_validate_json(folder.status.read_bytes())
+        run.record.seconds = max(run.record.seconds, status.seconds)
     planned = run.record.job.rounds or 0
     run.record.job = amend(run.record.job, choices)
     if run.record.done and (run.record.job.rounds or 0) <= max(planned, run.round):

@@ -132,7 +132,8 @@ class Coordinator:
 
     def _greet(self, connection: int, hello: Hello, now: float) -> None:
         if self._stopped or (self.training and self.training.ending):
-            raise Error("the run has ended")
+            # One that keeps dialling saves its state in the end, or meets the master's successor.
+            raise (TryAgain if hello.returning else Error)("the run has ended")
         for old in self.peers:
             if old.hello.id == hello.id:
                 # The worker has given up on a connection that still looks open from here.
@@ -146,7 +147,7 @@ class Coordinator:
 
     def _dispatch(self, peer: Peer, message: Upstream, now: float) -> None:
         kind = message.WhichOneof("kind")
-        if kind in ("progress", "report"):
+        if kind in ("progress", "report") or (peer.stage is Stage.FINISHED and kind != "farewell"):
             return
         if kind == "failure":
             self._take_failure(peer, failures.decode(message.failure))
@@ -169,7 +170,7 @@ class Coordinator:
         if kind == "farewell":
             peer.expect(kind, Stage.FINISHED)
             self._take_farewell(run.run, peer, message.farewell)
-        elif run.ending or peer.stage is Stage.FINISHED:
+        elif run.ending:
             return
         elif kind == "update":
             peer.expect(kind, Stage.SEATED)
@@ -242,9 +243,9 @@ class Coordinator:
             self.peers.warn(f"{peer.name} failed: {error}")
 
     def _take_farewell(self, run: Run, peer: Peer, farewell: Farewell) -> None:
-        site = run.record.sites[peer.name]
-        site.round = farewell.round
-        site.model_sha256 = printable(farewell.model_sha256[:64]) or None
+        if site := run.record.sites.get(peer.name):
+            site.round = farewell.round
+            site.model_sha256 = printable(farewell.model_sha256[:64]) or None
         self.peers.actions.append(Close(peer.connection))
         self._drop(peer)
 

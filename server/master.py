@@ -175,7 +175,9 @@ class Master:
                 case Close(connection, silent) if connection in self._streams:
                     self._streams[connection].close(silent=silent)
                 case Refuse(connection, message) if connection in self._streams:
-                    self._streams[connection].end_with(Outgoing.encode(message, self._results.round))
+                    self._streams[connection].end_with(
+                        Outgoing.encode(message, self._results.round)
+                    )
                 case Save():
                     self._save(action)
                 case Notice():

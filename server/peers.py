@@ -8,7 +8,7 @@ from ef21.common.errors import Error, ProtocolError
 from ef21.common.history import Position
 from ef21.common.manifest import Manifest
 from ef21.common.wire import failures
-from ef21.server.actions import Action, Close, Notice, Send
+from ef21.server.actions import Action, Notice, Refuse, Send
 from ef21.v1.master_pb2 import Downstream, Hello, Register
 
 
@@ -84,8 +84,7 @@ class Peers:
         self.actions.append(Send((peer.connection,), message))
 
     def refuse(self, connection: int, error: Error) -> None:
-        failure = Downstream(failure=failures.encode(error))
-        self.actions += [Send((connection,), failure), Close(connection)]
+        self.actions.append(Refuse(connection, Downstream(failure=failures.encode(error))))
 
     def note(self, text: str) -> None:
         self.actions.append(Notice(text))

@@ -44,6 +44,12 @@ class Site:
     missing_since: int | None = 1
     """The first round of the stretch that it is missing now, if it is no member."""
 
+    def seat(self, after_round: int) -> None:
+        self.missing_rounds, self.missing_since = self.missing_until(after_round), None
+
+    def unseat(self, after_round: int) -> None:
+        self.missing_since = self.missing_since or after_round + 1
+
     def missing_until(self, last_round: int) -> list[tuple[int, int]]:
         if self.missing_since is None or self.missing_since > last_round:
             return self.missing_rounds

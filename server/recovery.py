@@ -2,6 +2,7 @@
 
 from ef21.common.errors import ProtocolError
 from ef21.server.peers import Peer, Peers, Stage
+from ef21.server.records import Site
 from ef21.server.run import Run
 from ef21.v1.master_pb2 import Downstream
 from ef21.v1.round_pb2 import Broadcast
@@ -17,8 +18,9 @@ class Recovery:
         self._run = run
         self._peers = peers
         members = run.record.members
-        self._expected = {m.id for m in members.values() if m.status in ("active", "gone")}
+        self.expected = {member.id for member in members.values() if member.status != "left"}
         self._names = {member.id: name for name, member in members.items()}
+        self._rosters: list[tuple[int, set[int]]] = []
         self._asked: set[int] = set()
         self._replaying: Peer | None = None
         self._last_arrival: float | None = None
@@ -35,7 +37,8 @@ class Recovery:
         self._run.state.apply(broadcast)
         self.replayed += 1
         if broadcast.HasField("roster"):
-            self._expected = set(broadcast.roster.members)
+            self.expected = set(broadcast.roster.members)
+            self._rosters.append((broadcast.round, self.expected))
 
     def end_replay(self, peer: Peer) -> None:
         self._require_asked(peer)
@@ -57,8 +60,31 @@ class Recovery:
                 self._peers.send(peer, Downstream(replay=state.position.encode()))
                 return False
         ids, names = {peer.hello.id for peer in returned}, {peer.name for peer in returned}
-        missing = [i for i in self._expected - ids if self._names.get(i) not in names]
+        missing = [i for i in self.expected - ids if self._names.get(i) not in names]
         return not missing or now - self._last_arrival >= self._wait
+
+    def conclude(self) -> None:
+        """Bring the record level with what was replayed, and give up on who has not returned."""
+        record, number = self._run.record, self._run.round
+        returned = {peer.hello.id: peer.name for peer in self._peers.at(Stage.REGISTERED)}
+        names = self._names | returned
+        for start, ids in self._rosters:
+            seated = {names[i] for i in ids if i in names}
+            for name in seated:
+                record.sites.setdefault(name, Site()).seat(start)
+            for name in record.sites.keys() - seated:
+                record.sites[name].unseat(start)
+        for name, site in record.sites.items():
+            left = name in record.members and record.members[name].status == "left"
+            if site.missing_since is None and not left and name not in returned.values():
+                site.unseat(number)
+                self._peers.warn(f"{name} did not return; its data is missing after round {number}")
+        for name, member in record.members.items():
+            # A replay restores ĝ but not g, so nobody can continue in the old epoch.
+            if self.replayed or name not in returned.values():
+                member.status = "lost"
+        taken_back = f", {self.replayed} broadcasts past the checkpoint" if self.replayed else ""
+        self._peers.note(f"resuming after round {number}{taken_back}")
 
     def _require_asked(self, peer: Peer) -> None:
         if peer is not self._replaying:

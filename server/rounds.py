@@ -32,6 +32,8 @@ class Rounds:
         self.opened = 0.0
         self.last_duration = 0.0
         self.skipped_rounds = 0
+        self.skippers: set[str] = set()
+        """The members who skipped their batch in the last round."""
         self.checkpoint: Position | None = None
         """A checkpoint that the next broadcast should announce."""
         self.allowances: list[Allowance] = []
@@ -90,7 +92,7 @@ class Rounds:
         run, held = self._run, self.updates.held
         members, state, replica = run.record.members, run.state, run.state.replica
         weights = {name: weight for name, weight in self.weights().items() if name in held}
-        adopted = held[step_sizes.leader(held, members)]
+        adopted = held[step_sizes.leader(held, members, self.skippers)]
         message = Downstream(broadcast=Broadcast(round=run.round + 1))
         broadcast = message.broadcast
 
@@ -131,7 +133,8 @@ class Rounds:
             raise Diverged("the weights are no longer finite")
 
     def _check_health(self, broadcast: Broadcast) -> None:
-        all_skipped = all(update.skipped for update in self.updates.held.values())
+        self.skippers = {name for name, update in self.updates.held.items() if update.skipped}
+        all_skipped = len(self.skippers) == len(self.updates.held)
         self.skipped_rounds = self.skipped_rounds + 1 if all_skipped else 0
         if self.skipped_rounds >= MAX_SKIPPED_ROUNDS:
             raise Diverged(f"no worker has had a finite gradient for {MAX_SKIPPED_ROUNDS} rounds")
@@ -151,8 +154,8 @@ class Rounds:
                 member.in_step = False
                 if member.status == "active":
                     site.rounds_sat_out += 1
-                elif site.missing_since is None:
-                    site.missing_since = self._run.round + 1
+                else:
+                    site.unseat(self._run.round)
                 continue
             member.applied = update.sequence
             busy = update.compute_seconds + update.compress_seconds
@@ -165,12 +168,10 @@ class Rounds:
         """Every g_i and g become ĝ, which makes g their mean again whoever came or went."""
         run, record = self._run, self._run.record
         staying = {name: m for name, m in record.members.items() if m.status == "active"}
-        for name in record.members.keys() - staying.keys():
-            site = record.sites[name]
-            site.missing_since = site.missing_since or broadcast.round + 1
+        for name in record.sites.keys() - staying.keys():
+            record.sites[name].unseat(broadcast.round)
         for name in joiners:
-            site = record.sites[name]
-            site.missing_rounds, site.missing_since = site.missing_until(broadcast.round), None
+            record.sites[name].seat(broadcast.round)
         record.members = staying | joiners
         for member in record.members.values():
             member.applied = 0

@@ -47,10 +47,10 @@ class Saving:
         self._barrier |= barrier or all_sites_model
         self._wanted = Save(all_sites_model or bool(self._wanted and self._wanted.all_sites_model))
 
-    def poll(self, now: float) -> None:
+    def poll(self, now: float, *, periodic: bool) -> None:
         if self._disk is not _Disk.IDLE:
             return
-        if self._wanted is None and self._due(now):
+        if self._wanted is None and periodic and self._due(now):
             self._wanted = Save()
         if self._wanted is not None:
             self._rounds.require_finite()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ef21.common.ledger import Entry, Ledger, Meter
+from ef21.common.limits import CHUNK_BYTES
 from ef21.common.net import sockets
 from ef21.common.net.address import Address
 from ef21.common.net.runtime import grpc
@@ -40,6 +41,9 @@ class Stream:
         self._queue: asyncio.Queue[Iterable[Outgoing] | None] = asyncio.Queue()
         self._counter = _counter_of(context.peer())
         self._received = 0
+        self._last: Outgoing | None = None
+        if self._counter is not None:
+            self._counter.limit_unsent(CHUNK_BYTES)
 
     def book_as(self, worker: str, ledger: Ledger, *, returning: bool) -> None:
         self.meter = Meter(ledger, worker, self._counter, "down")
@@ -55,13 +59,25 @@ class Stream:
         if silent and self._counter is not None:
             self._counter.hang_up()
 
+    def end_with(self, last: Outgoing) -> None:
+        """Drop what has not begun to leave, and close after one last message."""
+        self._last = last
+        self.close(silent=False)
+
     async def write_until_closed(self) -> None:
-        while (messages := await self._queue.get()) is not None:
-            for frames, entry in messages:
-                if self.meter is not None:
-                    self.meter.sent(entry)
-                for frame in frames:
-                    await self.context.write(frame)
+        while self._last is None and (messages := await self._queue.get()) is not None:
+            for message in messages:
+                if self._last is not None:
+                    break
+                await self._write(message)
+        if self._last is not None:
+            await self._write(self._last)
+
+    async def _write(self, message: Outgoing) -> None:
+        if self.meter is not None:
+            self.meter.sent(message.entry)
+        for frame in message.frames:
+            await self.context.write(frame)
 
     def shows_life(self) -> bool:
         """Whether any byte has come since the last call: part of an upload, or a ping's answer.

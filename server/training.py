@@ -51,11 +51,10 @@ class Training:
         self.saving = Saving(run, self.rounds, peers, now, loaded=loaded)
         self.recovery = Recovery(run, peers)
         self._balancer = Balancer(run, peers.note)
-        resuming = any(m.status in ("active", "gone") for m in run.record.members.values())
-        self.phase = Phase.RECOVERING if resuming else Phase.GATHERING
+        self.phase = Phase.RECOVERING if loaded else Phase.GATHERING
         self.started = False
-        self._needed = 1 if resuming else run.record.job.workers
-        self._deserted_since = now if resuming and not run.record.stopped else None
+        self._resumed = loaded
+        self._deserted_since = now if self.recovery.expected and not run.record.stopped else None
         self._owes_all_sites_model = False
         self._next_complaint = 0.0
         self._end = End("done")
@@ -65,6 +64,9 @@ class Training:
         if run.record.done:
             # The master died between its last checkpoint and its summary.
             self.end(End("done"))
+        if not loaded:
+            # No worker is admitted to a run that a crash could erase.
+            self.saving.request(barrier=True)
 
     def advance(self, now: float) -> None:
         """Do all that the events so far allow."""
@@ -73,7 +75,7 @@ class Training:
         try:
             if not self.saving.holding:
                 self._advance(now)
-            self.saving.poll(now)
+            self.saving.poll(now, periodic=self.phase is Phase.TRAINING)
         except Diverged as error:
             self.diverge(error)
         if self.phase is Phase.SAVING_LAST and not self.saving.holding:
@@ -104,11 +106,13 @@ class Training:
     def end(self, end: End, finish: Finish | None = None) -> None:
         """Save the run, then tell the workers."""
         if not self.ending:
+            # Half a replay is no state to save. The checkpoint and the workers still have it all.
+            if self.phase is not Phase.RECOVERING:
+                self.saving.request(barrier=True)
             self.phase, self._end = Phase.SAVING_LAST, end
             self._finish = finish or Finish(stopped=end.status == "stopped")
             self.run.record.done = end.status == "done"
             self.run.record.stopped = True
-            self.saving.request(barrier=True)
 
     def diverge(self, cause: Diverged) -> None:
         """End without saving, so that the last good checkpoint stays."""
@@ -128,27 +132,14 @@ class Training:
 
     def _advance(self, now: float) -> None:
         if self.phase is Phase.RECOVERING and self.recovery.finished(now):
-            self._conclude_recovery()
+            self.recovery.conclude()
+            self.phase = Phase.GATHERING
         if self.phase in (Phase.GATHERING, Phase.TRAINING):
             self._admit(now)
         if self.phase is Phase.GATHERING:
             self._gather(now)
         if self.phase is Phase.TRAINING and not self.saving.holding:
             self._train(now)
-
-    def _conclude_recovery(self) -> None:
-        self.phase = Phase.GATHERING
-        returned = {peer.name for peer in self._peers.at(Stage.REGISTERED)}
-        for name, member in self.run.record.members.items():
-            if name not in returned:
-                self.membership.retire(name, "did not return")
-            # A replay restores ĝ but not g, so nobody can continue in the old epoch.
-            if self.recovery.replayed:
-                member.status = "lost"
-        taken_back = f", {self.recovery.replayed} broadcasts past the checkpoint"
-        self._peers.note(
-            f"resuming after round {self.run.round}{taken_back if self.recovery.replayed else ''}"
-        )
 
     def _admit(self, now: float) -> None:
         for peer in self._peers.at(Stage.REGISTERED, Stage.NEEDS_SNAPSHOT):
@@ -162,16 +153,18 @@ class Training:
 
     def _gather(self, now: float) -> None:
         present = len(self._peers.at(Stage.READY, Stage.SEATED))
+        needed = 1 if self.recovery.expected else self.run.record.job.workers
         if self._left_together():
             self._conclude()
             return
-        if present < self._needed or self._peers.at(Stage.NEEDS_SNAPSHOT, Stage.CATCHING_UP):
+        if present < needed or self._peers.at(Stage.NEEDS_SNAPSHOT, Stage.CATCHING_UP):
             return
         self.phase, self.started, self.rounds.opened = Phase.TRAINING, True, now
         if self._peers.at(Stage.READY) or len(self.membership.active()) < len(self._members):
             self._reseat(now)
             # Until this epoch is on the disk, a second crash could revive the history it ends.
-            self.saving.request(barrier=self.run.round > 0)
+            if self._resumed:
+                self.saving.request(barrier=True)
 
     def _train(self, now: float) -> None:
         if not self.membership.active():
@@ -212,7 +205,7 @@ class Training:
             record.all_sites_round = self.run.round
             self.saving.request(all_sites_model=True)
             return
-        for name, error in step_sizes.dissenters(held, self._members).items():
+        for name, error in step_sizes.dissenters(held, self._members, self.rounds.skippers).items():
             if self._members[name].in_step:
                 self.end(End("failed", error))
                 return
@@ -271,7 +264,8 @@ class Training:
     def _part(self, now: float) -> None:
         self.phase, self._parting_since = Phase.PARTING, now
         for peer in self._peers:
-            if self._end.error is not None or peer.stage not in _ADMITTED:
+            has_replica = peer.stage in _ADMITTED or (self._finish.stopped and peer.hello.returning)
+            if self._end.error is not None or not has_replica:
                 cause = self._end.error or Error("the run ended before this worker was admitted")
                 self._peers.refuse(peer.connection, cause)
                 self._peers.remove(peer)

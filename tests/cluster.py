@@ -118,7 +118,7 @@ class ThreadCluster:
             self.folder.release()
 
 
-def _ef21(*arguments):
+def run_ef21(*arguments):
     from ef21.cli.main import main
 
     sys.argv = ["ef21", *arguments]
@@ -210,15 +210,15 @@ class Processes:
         self._started.append(process)
         return Process(process, log)
 
-    def ef21(self, *arguments, settings=None, environment=None):
+    def ef21(self, *arguments, settings=None, environment=None, main=run_ef21):
         options = [f"--set={key}={json.dumps(value)}" for key, value in (settings or {}).items()]
         command, *rest = map(str, arguments)
-        return self.call(_ef21, command, *options, *rest, environment=environment)
+        return self.call(main, command, *options, *rest, environment=environment)
 
-    def server(self, settings, *arguments, out="master", port=0):
+    def server(self, settings, *arguments, out="master", port=0, main=run_ef21):
         """Start `ef21 server`, and return it with `address`, `port`, `token` and `folder` set."""
         options = ("--listen", f"127.0.0.1:{port}", "--out", out, *arguments)
-        master = self.ef21("server", *options, settings=settings)
+        master = self.ef21("server", *options, settings=settings, main=main)
         master.port = int(master.expect(r"Listening on 127.0.0.1:(\d+)")[1])
         master.address, master.folder = f"127.0.0.1:{master.port}", self.folder / out
         master.token = master.folder / "join.token"

@@ -1,6 +1,7 @@
 """A TCP relay on loopback that counts every byte, and can slow, hold or cut what passes."""
 
 import contextlib
+import math
 import socket
 import threading
 import time
@@ -10,10 +11,8 @@ class Relay:
     def __init__(self, port, bytes_per_second=None):
         self.counted = {"up": 0, "down": 0}
         self.connections = 0
-        self.cuts = 0
-        self.holding = set()
-        """The directions whose bytes are swallowed."""
         self.swallowed = {"up": 0, "down": 0}
+        self._allowed = {}
         self._target = ("127.0.0.1", port)
         self._rate = bytes_per_second
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -22,13 +21,16 @@ class Relay:
         self._threads = []
         threading.Thread(target=self._accept, daemon=True).start()
 
+    def allow(self, direction, count):
+        """Pass this many more bytes in one direction, and swallow the rest until the next cut."""
+        self._allowed[direction] = self.counted[direction] + count
+
     def cut(self):
         """Break every open connection, and let new ones through."""
         open_sockets, self._sockets = self._sockets, []
-        self.cuts += bool(open_sockets)
         for end in open_sockets:
             _hang_up(end)
-        self.holding = set()
+        self._allowed = {}
 
     def drain(self):
         for thread in self._threads:
@@ -56,6 +58,10 @@ class Relay:
             self._sockets += [near, far]
             for end in (near, far):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._rate:
+                # A slow link holds little in flight.
+                for end in (near, far):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
             down = threading.Thread(target=self._pump, args=(far, near, "down"), daemon=True)
             down.start()
             self._pump(near, far, "up")
@@ -64,7 +70,7 @@ class Relay:
     def _pump(self, source, sink, direction):
         with contextlib.suppress(OSError):
             while data := source.recv(8192 if self._rate else 1 << 18):
-                if direction in self.holding:
+                if self.counted[direction] >= self._allowed.get(direction, math.inf):
                     self.swallowed[direction] += len(data)
                     continue
                 with _COUNTING:

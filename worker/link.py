@@ -111,7 +111,7 @@ class Link:
         if self._connection is not None:
             self._connection.close()
             self._connection = None
-        self._raise_if_stopping()
+        self.raise_if_stopping()
         log.warning("lost the master at %s (%s); reconnecting", self._endpoint.address, cause)
 
     def stop(self) -> None:
@@ -155,7 +155,7 @@ class Link:
         deadline, pause, address = time.monotonic() + wait, 0.02, self._endpoint.address
         patient_until = None if self._greeted else time.monotonic() + 2
         while True:
-            self._raise_if_stopping()
+            self.raise_if_stopping()
             silence = min(_GREETING_SECONDS, max(2.0, deadline - time.monotonic()))
             connection = Connection(self._endpoint, silence, returning=self.hello.returning)
             self._connection = connection
@@ -200,7 +200,7 @@ class Link:
         if welcome.HasField("index"):
             self.hello.index = welcome.index
 
-    def _raise_if_stopping(self) -> None:
+    def raise_if_stopping(self) -> None:
         if self.stopping:
             raise RunStopped(1)
 
@@ -210,6 +210,8 @@ def _expect(connection: Connection, kind: str) -> Downstream:
         pass
     if message.HasField("failure"):
         raise failures.decode(message.failure)
+    if message.HasField("finish"):
+        raise RunStopped(1)
     if message.WhichOneof("kind") != kind:
         raise ProtocolError(f"the master sent {message.WhichOneof('kind')} in place of {kind}")
     return message

@@ -31,6 +31,10 @@ class SocketCounter:
     def is_open(self) -> bool:
         return self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _ESTABLISHED
 
+    def limit_unsent(self, size: int) -> None:
+        """Keep a backlog out of the kernel, where it would delay pings and cannot be dropped."""
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size)
+
     def hang_up(self) -> None:
         """End the connection, even if a write to a frozen peer is stuck on it."""
         with contextlib.suppress(OSError):

@@ -1,0 +1,185 @@
+"""A master that is killed, stopped, deserted, out of disk, or whose run diverges."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import fault_masters
+import pytest
+from cluster import assert_replicas_equal, read_ledger, read_summary, wait_for
+from relay import Relay
+
+from ef21.server.run import Run
+
+
+def assert_no_doubled_row(folder):
+    rows = [row for row in read_ledger(folder) if row["kind"] == "round"]
+    assert max(Counter((r["worker"], r["direction"], r["round"]) for r in rows).values()) == 1
+
+
+def test_a_master_killed_in_mid_broadcast_loses_no_round(processes, sites):
+    settings = {"workers": 2, "rounds": 30}
+    master = processes.server(settings)
+    with Relay(master.port) as relay:
+        behind = sites.start(master, 0, relay.address, events={19: ("gate", "go")})
+        ahead = sites.start(master, 1, events={20: ("gate", "on")})
+        behind.expect("at the gate")
+        relay.allow("down", 0)
+        sites.open_gate("go")
+        ahead.expect("at the gate")
+        wait_for(lambda: any(row["round"] == "20" for row in read_ledger(master.folder)))
+        master.kill()
+        assert relay.swallowed["down"]
+        assert Run.load(master.folder / "checkpoint.safetensors").round == 0
+        relay.cut()
+        sites.open_gate("on")
+        master = processes.server(settings, port=master.port)
+        for process in (behind, ahead, master):
+            process.succeed()
+    assert "resuming after round 20" in master.output
+    summary = read_summary(master.folder)
+    assert_replicas_equal(summary)
+    assert [worker["missing_rounds"] for worker in summary["workers"]] == [[], []]
+    assert_no_doubled_row(master.folder)
+    assert [row["kind"] for row in read_ledger(master.folder)].count("gap") == 1
+
+
+def test_a_master_killed_in_mid_checkpoint_resumes_from_the_last_whole_one(processes, sites):
+    settings = {"workers": 2, "rounds": 400, "cluster.checkpoint_seconds": 0.05}
+    master = processes.server(settings, main=fault_masters.dies_in_third_checkpoint)
+    workers = [sites.start(master, index) for index in (0, 1)]
+    assert master.wait() == -signal.SIGKILL
+    assert list(master.folder.glob(".checkpoint*.partial"))
+    reached = int(master.expect(r"dying after round (\d+)")[1])
+    assert 0 < Run.load(master.folder / "checkpoint.safetensors").round < reached
+    master = processes.server(settings, port=master.port)
+    for process in (*workers, master):
+        process.succeed()
+    assert int(master.expect(r"resuming after round (\d+)")[1]) >= reached - 1
+    assert_replicas_equal(read_summary(master.folder))
+    assert_no_doubled_row(master.folder)
+
+
+@pytest.mark.parametrize("first", ["master", "workers"])
+def test_everything_stopped_and_started_again_gives_the_same_bits(processes, sites, first):
+    settings = {"workers": 2, "rounds": 40, "step.rule": "adamw"}
+    options = {"uplink": "randk:20", "downlink": "lowrank:2"}
+    master = processes.server(settings)
+    early = sites.start(master, 0, out="site-0", **options)
+    late = sites.start(master, 1, out="site-1", events={17: ("gate", "go")}, **options)
+    late.expect("at the gate")
+    if first == "workers":
+        for worker in (early, late):
+            worker.signal(signal.SIGTERM)
+        sites.open_gate("go")
+        assert (early.wait(), late.wait()) == (1, 1)
+    master.signal(signal.SIGTERM)
+    assert early.wait() == 1
+    sites.open_gate("go")
+    assert late.wait() == 1
+    master.fail(1, "stopped after round 1[678]")
+
+    master = processes.server({})
+    workers = [sites.start(master, index, out=f"site-{index}", **options) for index in (1, 0)]
+    for process in (*workers, master):
+        process.succeed()
+    summary = read_summary(master.folder)
+    assert_replicas_equal(summary)
+    assert summary["model_sha256"] == sites.undisturbed(settings, **options)
+
+
+def test_after_everything_crashes_the_run_continues_from_its_checkpoint(processes, sites, patience):
+    settings = {"workers": 2, "rounds": 60, "cluster.checkpoint_seconds": 0.1} | patience
+    master = processes.server(settings)
+    workers = [sites.start(master, index, events={30: ("gate", "never")}) for index in (0, 1)]
+    checkpoint = master.folder / "checkpoint.safetensors"
+    wait_for(lambda: checkpoint.exists() and Run.load(checkpoint).round == 30)
+    for process in (master, *workers):
+        process.kill()
+    master = processes.server(settings)
+    for process in (*(sites.start(master, index) for index in (0, 1)), master):
+        process.succeed()
+    assert "resuming after round 30" in master.output
+    assert_replicas_equal(read_summary(master.folder))
+
+
+def test_a_workers_state_from_another_run_is_refused(processes, sites):
+    master = processes.server({"workers": 1, "rounds": 10**6})
+    worker = sites.start(master, 0, out="site")
+    worker.expect("seated")
+    master.signal(signal.SIGTERM)
+    assert worker.wait() == 1
+    other = processes.server({"workers": 1}, out="other")
+    sites.start(other, 0, out="site").fail(2, "from another run")
+
+
+@pytest.mark.timeout(600)
+def test_a_deserted_master_saves_and_gives_up(processes, sites, patience):
+    master = processes.server({"workers": 2, "rounds": 50} | patience)
+    workers = [sites.start(master, index, events={9: ("gate", "never")}) for index in (0, 1)]
+    for worker in workers:
+        worker.expect("at the gate")
+    for worker in workers:
+        worker.kill()
+    master.wait(300)
+    master.fail(1, "every worker is gone.*resume from round 9")
+    assert Run.load(master.folder / "checkpoint.safetensors").round == 9
+    assert read_summary(master.folder)["status"] == "failed"
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_worker_whose_master_never_returns_saves_and_gives_up(
+    processes, sites, patience, tmp_path, number
+):
+    master = processes.server({"workers": 1, "rounds": 10**6} | patience)
+    worker = sites.start(master, 0, out="site")
+    worker.expect("seated")
+    master.signal(number)
+    worker.wait(300)
+    worker.fail(1, "cannot reach the master")
+    assert (tmp_path / "site/state.safetensors").exists()
+
+
+@pytest.mark.parametrize("size", [300.0, 1e6, 1e30])
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(processes, tmp_path, size):
+    settings = {"workers": 2, "step.size": size, "method.uplink": "dense"}
+    processes.ef21("run", "--out", "run", settings=settings).fail(1, "diverged.*Lower the step")
+    assert read_summary(tmp_path / "run")["status"] == "diverged"
+    assert not (tmp_path / "run/model.safetensors").exists()
+    assert Run.load(tmp_path / "run/checkpoint.safetensors").state.replica.x.abs().max() < 10
+    processes.ef21("run", "--out", "run", settings={"step.size": 0.1, "rounds": 60}).succeed()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if sys.platform != "linux" or os.geteuid():
+        pytest.skip("mounting a small file system needs root on Linux")
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk]).returncode:
+        pytest.skip("this system refuses to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_is_named_and_the_previous_checkpoint_survives(processes, sites, small_disk):
+    settings = {"workers": 1, "rounds": 40, "cluster.checkpoint_seconds": 0.05}
+    master = processes.server(settings, out="disk/run")
+    worker = sites.start(master, 0, width=200, events={20: ("gate", "go"), 21: ("sleep", 0.5)})
+    checkpoint = master.folder / "checkpoint.safetensors"
+    wait_for(lambda: checkpoint.exists() and Run.load(checkpoint).round == 20)
+    with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+        (small_disk / "filler").write_bytes(bytes(4 << 20))
+    sites.open_gate("go")
+    master.fail(1, "cannot write.*No space left")
+    assert Run.load(checkpoint).round == 20
+
+    (small_disk / "filler").unlink()
+    master = processes.server(settings, out="disk/run", port=master.port)
+    for process in (worker, master):
+        process.succeed()
+    assert_replicas_equal(read_summary(master.folder))

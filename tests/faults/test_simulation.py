@@ -1,0 +1,25 @@
+import pytest
+from fault_simulation import FAULTS, simulate
+
+from ef21.common.downlink import CompressedDownlink
+from ef21.server.membership import Membership
+from ef21.server.recovery import Recovery
+
+
+def test_the_invariants_hold_under_random_faults():
+    fired = simulate(range(300))
+    assert all(fired[event] >= 20 for event in (*FAULTS, "replay", "discard", "settled"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "caught"),
+    [
+        (CompressedDownlink, "rebase", lambda *_: None, "not the mean"),
+        (Membership, "_continues", lambda *_: True, "not the mean|out of order"),
+        (Recovery, "finished", lambda self, _: len(self._peers) > 1, "was lost"),
+    ],
+)
+def test_the_simulation_catches_a_broken_master(monkeypatch, owner, name, broken, caught):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=caught):
+        simulate(range(300))
