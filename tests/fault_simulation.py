@@ -131,7 +131,8 @@ class Worker:
             self.wire.up.extend(participant.receive(message))
         except Error as error:
             expected = ("already connected", "run has ended", "run ended", "master stopped")
-            assert isinstance(error, TryAgain) or any(e in str(error) for e in expected), error
+            if not (isinstance(error, TryAgain) or any(text in str(error) for text in expected)):
+                raise
             self.hang_up()
         if participant.sound:
             self.world.check_replica(participant.state)
