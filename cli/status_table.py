@@ -61,7 +61,7 @@ def draw(
     *,
     height: int | None = None,
 ) -> Group:
-    """With a `height`, show only as many workers as fit: those absent, then those most waited on."""
+    """With a `height`, show the workers that fit: those absent, then those most waited on."""
     summary = reading.summary
     current = not (summary.ended or reading.alarm)
     if not current or earlier is None or earlier.time >= summary.time:
@@ -119,7 +119,8 @@ def _row(activity: _Activity, scale: int, *, with_state: bool) -> list[str | Tex
     up, down = map(format_bytes, worker.wire_bytes)
     up_rate, down_rate = (format_number(rate / scale) for rate in rates) if rates else ("", "")
     times = [format_number(1000 * seconds) for seconds in pace.seconds] if pace else [""] * 3
-    state = Text(worker.status if with_state else "", _STYLES.get(worker.status, ""))
+    unusual = with_state and worker.status in _STYLES
+    state = Text(worker.status, _STYLES[worker.status]) if unusual else ""
     last = f"{pace.held_up:.0%}" if pace else ""
     return [worker.name, state, up, up_rate, down, down_rate, *times, last]
 
@@ -141,9 +142,7 @@ def _heading(title: str, summary: StoredSummary, earlier: Summary | None) -> lis
 
 def _notes(reading: Reading, activities: list[_Activity], earlier: Summary | None) -> list[Text]:
     summary, notes = reading.summary, []
-    paced = [
-        (activity.pace.held_up, activity.worker.name) for activity in activities if activity.pace
-    ]
+    paced = [(pace.held_up, worker.name) for worker, _, pace in activities if pace]
     if earlier and earlier.rounds == summary.rounds and summary.waiting_for:
         names = progress.list_names(summary.waiting_for)
         notes.append(Text(f"Round {summary.rounds + 1} is waiting for {names}.", "yellow"))
@@ -161,7 +160,5 @@ def _notes(reading: Reading, activities: list[_Activity], earlier: Summary | Non
     if paced:
         legend = "Times are per round. Last: the share of rounds in which its update came last."
         notes.append(Text(legend, "dim"))
-    notes += [
-        Text(printable(text), "bold red") for text in (summary.message, reading.alarm) if text
-    ]
-    return notes
+    alarms = (summary.message, reading.alarm)
+    return notes + [Text(printable(alarm), "bold red") for alarm in alarms if alarm]

@@ -22,7 +22,7 @@ USES = (
 
 _KINDS = {kind: code for code, kind in enumerate(get_args(Kind))}
 _DIRECTIONS = {"up": 0, "down": 1, "": 0}
-_MOST_INTERVALS = 120
+_MOST_INTERVALS = 80
 
 
 @dataclass
@@ -81,14 +81,15 @@ def read_traffic(path: Path, *, growing: bool) -> Traffic:
     traffic.rounds, traffic.seconds = reached[ends].astype(np.float64), clock[ends]
     traffic.sent = np.cumsum(rows["bytes"], dtype=np.float64)[ends]
 
-    intervals = min(_MOST_INTERVALS, max(1, len(ends) // 2)) if clock[-1] > 0 else 0
-    traffic.edges = np.linspace(0, clock[-1], intervals + 1)
+    span = clock[is_round].max(initial=0)
+    intervals = min(_MOST_INTERVALS, max(1, len(ends) // 3)) if span > 0 else 0
+    traffic.edges = np.linspace(0, span, intervals + 1)
     links = _places_by_link(rows["link"], 2 * len(names))
     for cell, code in names.items():
         both = links[2 * code], links[2 * code + 1]
         if cell:
             up, down = (int(rows["bytes"][places].sum()) for places in both)
-            rates = [_rates(clock[p], rows["bytes"][p] * running[p], traffic.edges) for p in both]
+            rates = [_rates(rows["time"][p], clock[p], rows["bytes"][p], traffic) for p in both]
             traffic.workers.append(WorkerTraffic(from_cell(cell), (up, down), np.array(rates)))
     return traffic
 
@@ -149,7 +150,11 @@ def _places_by_link(links: NDArray[np.int32], count: int) -> list[NDArray[np.int
     return np.split(order, np.cumsum(np.bincount(links, minlength=count))[:-1])
 
 
-def _rates(clock: Floats, counts: NDArray[np.int64], edges: Floats) -> Floats:
+def _rates(times: Floats, clock: Floats, counts: NDArray[np.int64], traffic: Traffic) -> Floats:
     """A row's bytes crossed since the row before it, so they are spread over that time."""
-    so_far = np.interp(edges, np.append(0.0, clock), np.append(0, np.cumsum(counts)))
-    return np.asarray(np.diff(so_far) / np.diff(edges), np.float64)
+    elapsed, on_clock = np.diff(times, prepend=times[:1]), np.diff(clock, prepend=clock[:1])
+    # What crossed while the clock stood still belongs to no interval.
+    share = np.divide(on_clock, elapsed, out=(clock > 0).astype(np.float64), where=elapsed > 0)
+    so_far = np.append(0.0, np.cumsum(counts * share))
+    at_edges = np.interp(traffic.edges, np.append(clock[:1].sum(), clock), so_far, left=0)
+    return np.asarray(np.diff(at_edges) / np.diff(traffic.edges), np.float64)
