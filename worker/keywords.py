@@ -69,8 +69,10 @@ def open_link(keywords: Keywords, lr: float | None) -> Link:
     if "method" not in given and given.get("name") in methods.names():
         given["method"] = given.pop("name")
     choices: Choices = {_SETTINGS[key]: _plain(v) for key, v in given.items() if key in _SETTINGS}
-    if lr is not None and choices.setdefault("step.size", _plain(lr)) != _plain(lr):
-        raise InputError("lr and size are one setting; give only one of them")
+    if lr is not None:
+        if "size" in given and given["size"] != lr:
+            raise InputError("lr and size are one setting; give only one of them")
+        choices["step.size"] = _plain(lr)
     address = Address.parse(_required(given, "server"))
     endpoint = Endpoint(
         address, Token.read(_required(given, "token")), given.get("insecure", False)
