@@ -17,7 +17,7 @@ os.environ |= {
 
 from flwr.client import NumPyClient, start_client
 from flwr.common import NDArrays
-from flwr.server import ServerConfig, start_server
+from flwr.server import Server, ServerConfig, SimpleClientManager, start_server
 from flwr.server.strategy import FedAvg
 
 
@@ -28,7 +28,10 @@ def serve(address: str, workers: int, rounds: int) -> None:
         min_available_clients=workers,
         on_fit_config_fn=lambda number: {"done": number - 1},
     )
-    start_server(server_address=address, config=ServerConfig(rounds), strategy=strategy)
+    server = Server(client_manager=SimpleClientManager(), strategy=strategy)
+    # By default it serves only four clients more than it has cores at once.
+    server.set_max_workers(workers)
+    start_server(server_address=address, server=server, config=ServerConfig(rounds))
 
 
 def take_part(address: str, arrays: NDArrays, fit: Callable[[int], None]) -> None:

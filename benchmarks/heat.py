@@ -114,7 +114,7 @@ class Track:
             "step.schedule": course.SCHEDULE.schedule,
             "step.warmup": course.SCHEDULE.warmup,
         }
-        return python, crew.start_ef21_master(address, settings, host)
+        return python, processes.ef21_environment(crew.start_ef21_master(address, settings, host))
 
     def _score(self, snapshots: dict) -> dict[int, float]:
         models: dict[int, dict] = {}

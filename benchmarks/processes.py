@@ -2,6 +2,8 @@
 
 import os
 import queue
+import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,14 +13,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from benchmarks.network import INTERFACE, Command, Host, Process
 
 EF21 = Path(sys.executable).with_name("ef21")
 
 _ROOT = Path(__file__).parents[1]
-_PATIENCE_SECONDS = 180
+_PATIENCE_SECONDS = 240
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(_ROOT), "no_proxy": "*"}
 
 
@@ -61,22 +61,23 @@ class Crew:
     def start_ef21_master(
         self, address: str, settings: Mapping[str, object], host: Host | None = None
     ) -> dict[str, object]:
-        """Run `ef21 server`, and return the environment that lets a worker join it."""
+        """Run `ef21 server`, and return the keywords with which an `ef21.Optimizer` joins it."""
         out = self.folder / "run"
         command = [EF21, "server", "--listen", address, "--out", out, *assignments(settings)]
         self.start("master", command, host, speaks=False)
         self.wait_until((out / "join.token").exists)
-        return {"EF21_SERVER": address, "EF21_TOKEN": out / "join.token"}
+        return {"server": address, "token": out / "join.token"}
 
     def start_flower_server(
         self, python: Path, address: str, workers: int, rounds: int, host: Host | None = None
     ) -> dict[str, object]:
         command = [python, "-m", "benchmarks.flower", address, str(workers), str(rounds)]
         self.start("master", command, host, speaks=False)
-        server = psutil.Process(self.processes["master"].pid)
-        sockets, port = Path(f"/proc/{server.pid}/net"), int(address.rpartition(":")[2])
+        sockets = Path(f"/proc/{self.processes['master'].pid}/net")
+        port = int(address.rpartition(":")[2])
         tables = (sockets / "tcp", sockets / "tcp6")
-        self.wait_until(lambda: any(f":{port:04X} " in t.read_text() for t in tables if t.exists()))
+        listening = re.compile(rf":{port:04X} 0+:0000 0A")
+        self.wait_until(lambda: any(listening.search(t.read_text()) for t in tables if t.exists()))
         return {"FLOWER_SERVER": address}
 
     def release(self, speakers: int) -> None:
@@ -100,6 +101,12 @@ class Crew:
                 return
             time.sleep(0.01)
 
+    def check(self) -> None:
+        for name, process in self.processes.items():
+            if process.poll():
+                ending = (self.folder / f"{name}.log").read_text()[-2000:]
+                raise Failed(f"{name} exited with status {process.returncode}:\n{ending}")
+
     def cpu_seconds(self, name: str) -> float:
         """Of all its threads. Linux gives every process a clock that others may read."""
         return time.clock_gettime((~self.processes[name].pid << 3) | 2)
@@ -118,10 +125,7 @@ class Crew:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while time.monotonic() < deadline:
             yield
-            for name, process in self.processes.items():
-                if process.poll():
-                    ending = (self.folder / f"{name}.log").read_text()[-2000:]
-                    raise Failed(f"{name} exited with status {process.returncode}:\n{ending}")
+            self.check()
         raise Failed(f"nothing happened for {_PATIENCE_SECONDS} s")
 
 
@@ -140,3 +144,12 @@ def crew() -> Iterator[Crew]:
 
 def assignments(settings: Mapping[str, object]) -> list[str]:
     return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def ef21_environment(keywords: Mapping[str, object]) -> dict[str, object]:
+    return {f"EF21_{key.upper()}": value for key, value in keywords.items()}
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"

@@ -89,9 +89,7 @@ def train_with_ddp(contestant: Contestant, task: Task, stopwatch: Stopwatch) -> 
 
 def _install_hook(contestant: Contestant, model: DistributedDataParallel) -> None:
     if contestant.kind == "ef21-hook":
-        from ef21.worker import ddp
-
-        ddp.register(model)
+        ef21.ddp.register(model)
     elif contestant.kind == "powersgd":
         # Two dense steps are the fewest that it allows.
         state = powerSGD_hook.PowerSGDState(None, contestant.argument, start_powerSGD_iter=2)

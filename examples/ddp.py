@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ef21.worker import ddp
+import ef21
 
 
 def train(steps: int) -> tuple[float, float]:
@@ -20,7 +20,7 @@ def train(steps: int) -> tuple[float, float]:
     network = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
     model = DistributedDataParallel(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.4)  # The momentum is the hook's.
-    hook = ddp.register(model, optimizer)
+    hook = ef21.ddp.register(model, optimizer)
 
     for _ in range(steps):
         batch = rows[torch.randint(len(rows), (32,))]
