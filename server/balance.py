@@ -15,13 +15,16 @@ from ef21.common.shares import FULL, Shares
 FLOOR = Shares(batch=0.12, bytes=0.25)
 """Below these, a worker's part of the gradient is too noisy or too stale to keep the accuracy."""
 
+_LOW_RANK_DOWNLINK_FLOOR = 0.5
+"""It carries every worker's directions. At rank 1 of 4, an MLP lost three points."""
+
 MIN_SAMPLES = 8
 
 _TOLERANCE = 1.25
 """Times or shares within this factor count as equal, so that noise changes nothing."""
 _WORTHWHILE = 0.1
 """The least part of a worker's round that a cut must be able to save."""
-_STANDARD_ERRORS = 2.5
+_STANDARD_ERRORS = 2
 
 
 class Sample(NamedTuple):
@@ -44,14 +47,20 @@ class Timing(NamedTuple):
         return self.seconds - self.batch_saving - self.bytes_saving
 
 
-def measure(full: Sequence[Sample], lean: Sequence[Sample]) -> Timing:
+def measure(full: Sequence[Sample], lean: Sequence[Sample], current: Shares = FULL) -> Timing:
     """Compare at least `MIN_SAMPLES` rounds at full work with as many at the floor."""
-    # An evaluation or a checkpoint makes one round long. A median would drop that too, but also
-    # the pauses by which a CPU quota is enforced.
-    full, lean = (sorted(samples, key=sum)[:-1] for samples in (full, lean))
-    seconds = statistics.fmean(map(sum, full))
-    pairs = zip(zip(*full, strict=True), zip(*lean, strict=True), strict=True)
-    return Timing(seconds, *(_saving(slow, fast, _WORTHWHILE * seconds) for slow, fast in pairs))
+    (compute, error), (lean_compute, lean_error) = _compute(full), _compute(lean)
+    exchange = _exchange(full)
+    seconds = compute + exchange
+    batch_saving, bytes_saving = compute - lean_compute, exchange - _exchange(lean)
+    # It takes clear evidence to begin cutting a batch, but not to go on.
+    doubt = _STANDARD_ERRORS * math.hypot(error, lean_error) if current.batch == 1 else 0.0
+    least = _WORTHWHILE * seconds
+    return Timing(
+        seconds,
+        batch_saving if batch_saving > max(least, doubt) else 0.0,
+        bytes_saving if bytes_saving > least else 0.0,
+    )
 
 
 def fit(timings: Mapping[str, Timing], current: Mapping[str, Shares]) -> dict[str, Shares]:
@@ -66,15 +75,24 @@ def fit(timings: Mapping[str, Timing], current: Mapping[str, Shares]) -> dict[st
     }
 
 
-def downlink_share(shares: Iterable[Shares]) -> float:
+def downlink_share(shares: Iterable[Shares], *, low_rank: bool) -> float:
     """Everyone receives the same broadcast, so the slowest link sets its size."""
-    return min((share.bytes for share in shares), default=1.0)
+    least = min((share.bytes for share in shares), default=1.0)
+    return max(least, _LOW_RANK_DOWNLINK_FLOOR) if low_rank else least
 
 
-def _saving(full: Sequence[float], lean: Sequence[float], least: float) -> float:
-    saving = statistics.fmean(full) - statistics.fmean(lean)
-    error = math.sqrt(sum(statistics.variance(times) / len(times) for times in (full, lean)))
-    return saving if saving > max(least, _STANDARD_ERRORS * error) else 0.0
+def _compute(samples: Sequence[Sample]) -> tuple[float, float]:
+    """The mean and its standard error, without the longest, which may hold an evaluation.
+
+    A median would also drop the pauses by which a CPU quota is enforced.
+    """
+    times = sorted(sample.compute for sample in samples)[:-1]
+    return statistics.fmean(times), statistics.stdev(times) / math.sqrt(len(times))
+
+
+def _exchange(samples: Sequence[Sample]) -> float:
+    """The lower quartile: queues and busy hosts only ever add to what a link takes."""
+    return sorted(sample.exchange for sample in samples)[len(samples) // 4]
 
 
 def _cut(timing: Timing, pace: float) -> Shares:

@@ -1,8 +1,9 @@
 """`cluster.balance` on a live master: when to time the workers, and telling them their shares."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+from ef21.common.compressors.lowrank import Factorizer
 from ef21.common.downlink import CompressedDownlink
 from ef21.common.shares import FULL, Shares
 from ef21.common.wire import shares as wire_shares
@@ -17,7 +18,9 @@ _SETTLING_ROUNDS = 4
 _BLOCK_ROUNDS = 4
 _PROBE_ROUNDS = 24
 _LONGEST_PROBE_ROUNDS = 96
-_FIRST_PAUSE_ROUNDS = 200
+_FIRST_PAUSE_ROUNDS = 25
+_PAUSE_AFTER_CHANGE_ROUNDS = 300
+"""Once a worker is cut, a probe costs time, since half of its rounds are full ones."""
 _LONGEST_PAUSE_ROUNDS = 800
 
 
@@ -43,7 +46,7 @@ class Probe:
             compute = min(update.compute_seconds, update.arrived - opened)
             self._samples[name, shares].append(Sample(compute, update.arrived - opened - compute))
 
-    def timings(self, names: list[str]) -> dict[str, Timing] | None:
+    def timings(self, names: list[str], current: Mapping[str, Shares]) -> dict[str, Timing] | None:
         """What it has found, or None while it needs more rounds."""
         if len(self._rounds) < _PROBE_ROUNDS:
             return None
@@ -51,7 +54,7 @@ class Probe:
         timed = [name for name in names if min(map(len, both[name])) >= MIN_SAMPLES]
         if timed != names and len(self._rounds) < _LONGEST_PROBE_ROUNDS:
             return None
-        return {name: balance.measure(*both[name]) for name in timed}
+        return {name: balance.measure(*both[name], current.get(name, FULL)) for name in timed}
 
 
 class Balancer:
@@ -60,6 +63,8 @@ class Balancer:
     def __init__(self, run: Run, note: Callable[[str], None]) -> None:
         self._run = run
         self._note = note
+        downlink = run.downlink
+        self._downlink = downlink.compressor if isinstance(downlink, CompressedDownlink) else None
         self._probe: Probe | None = None
         self._probed: set[int] = set()
         self._countdown = _SETTLING_ROUNDS
@@ -86,8 +91,8 @@ class Balancer:
             allotted = {wire_shares.EVERYONE: shares}
         else:
             allotted = {ids[name]: shares for name, shares in self._shares.items()}
-        if isinstance(self._run.downlink, CompressedDownlink):
-            self._run.downlink.compressor.share = balance.downlink_share(allotted.values())
+        if self._downlink is not None:
+            self._downlink.share = self._downlink_share(allotted.values())
         return [wire_shares.encode(*entry) for entry in allotted.items() if entry[1] != FULL]
 
     def _await_probe(self, members: set[int]) -> None:
@@ -102,14 +107,14 @@ class Balancer:
     ) -> None:
         for name, update in held.items():
             probe.observe(name, update)
-        if (timings := probe.timings(names)) is None:
+        if (timings := probe.timings(names, self._shares)) is None:
             return
         first = not self._timings
         changed = self._refit(self._timings | timings)
         if first and timings and not changed:
             self._note("balance: no smaller batch or message would shorten a round by much")
         longer = min(2 * self._pause, _LONGEST_PAUSE_ROUNDS)
-        self._pause = _FIRST_PAUSE_ROUNDS if changed else longer
+        self._pause = _PAUSE_AFTER_CHANGE_ROUNDS if changed else longer
         self._probe, self._countdown = None, self._pause
 
     def _refit(self, timings: dict[str, Timing]) -> bool:
@@ -125,9 +130,12 @@ class Balancer:
                     f"{name} needs {1000 * timings[name].seconds:.0f} ms for a full round, and "
                     f"gets {shares.batch:.0%} of its batch and {shares.bytes:.0%} of its bytes"
                 )
-        old, new = (balance.downlink_share(shares.values()) for shares in (before, after))
-        if old != new and isinstance(self._run.downlink, CompressedDownlink):
+        old, new = (self._downlink_share(shares.values()) for shares in (before, after))
+        if old != new and self._downlink is not None:
             changes.append(f"the downlink gets {new:.0%} of its bytes")
         for change in changes:
             self._note(f"balance, from round {self._run.round + 2}: {change}")
         return bool(changes)
+
+    def _downlink_share(self, shares: Iterable[Shares]) -> float:
+        return balance.downlink_share(shares, low_rank=isinstance(self._downlink, Factorizer))

@@ -11,6 +11,7 @@ from ef21.common.errors import InputError
 from ef21.common.settings.choices import Choices, flatten
 from ef21.common.settings.job import Job
 from ef21.common.settings.section import Section
+from ef21.common.shares import shrinkable_downlink
 
 LOSSLESS_DOWNLINKS = ("exact", "dense")
 
@@ -106,7 +107,7 @@ def choose_downlink(job: Job, uplinks: list[str]) -> str:
         return "auto"
     if all(uplink.startswith("lowrank:") for uplink in uplinks):
         return max(uplinks, key=lambda uplink: (len(uplink), uplink))
-    return "auto" if job.cluster.balance else "exact"
+    return shrinkable_downlink(uplinks, job.workers) if job.cluster.balance else "exact"
 
 
 def amend(job: Job, choices: Choices) -> Job:
