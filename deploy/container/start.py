@@ -1,0 +1,160 @@
+"""What the Compose files start: `master`, `site` or `worker`, followed by arguments for ef21.
+
+Each prepares its container as root, becomes an ordinary user, and only then runs ef21. The
+environment variables are those of docs/compose.md.
+"""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import accounts
+import run_numbers
+import shaping
+import sites
+
+from ef21.common.errors import Error, InputError
+from ef21.common.files import write_text
+from ef21.common.net.address import Address
+from ef21.common.run_folder import RunFolder
+from ef21.common.settings import choices
+from ef21.server.identity import Identity
+
+RUNS = Path("runs")
+JOB = Path("/etc/ef21/job.toml")
+DATA = Path("/data")
+INVITATION = Path("/run/ef21")
+"""The one folder that a master shares with its sites. It never holds the master's key."""
+
+_GPU_SITE = "gpu.ef21.invalid"
+_WAIT_SECONDS = 300
+
+
+def master(arguments: list[str]) -> NoReturn:
+    assignments = _words("EF21_SET")
+    if workers := os.environ.get("EF21_WORKERS"):
+        assignments.append(f"workers={workers}")
+    stated = choices.gather(JOB, assignments)
+    plan = None
+    if count := os.environ.get("EF21_SITES"):
+        plan = sites.Plan.of(stated, int(count) + _resolves(_GPU_SITE))
+        assignments.append(f"workers={plan.workers}")
+    account = accounts.for_results(RUNS)
+    launch = [stated, plan and plan.workers, *map(os.environ.get, ("EF21_DATA", "EF21_TRAIN"))]
+    folder = _enter_run("compose", launch, account, INVITATION)
+    token = Identity.of(RunFolder(folder)).token
+    write_text(INVITATION / "join.token", token.reveal() + "\n", mode=0o644)
+    if plan is not None:
+        write_text(INVITATION / "plan.json", json.dumps(plan._asdict()), mode=0o644)
+    _become_ef21("server", str(JOB), *_options(assignments), "--out", str(folder), *arguments)
+
+
+def site(arguments: list[str]) -> NoReturn:
+    """Run this site's part of the job's workers, behind one link."""
+    _await_master()
+    plan = sites.Plan(**json.loads((INVITATION / "plan.json").read_text()))
+    names = plan.workers_at(int(os.environ["EF21_SITE"]), socket.gethostname())
+    if not names:
+        print(f"The job has {plan.workers} workers, so this site has nothing to do.")
+        sys.exit(0)
+    print(shaping.shape(os.environ.get("EF21_MBIT", "")))
+    own = _words("EF21_SITE_SET") if plan.sites_differ else []
+    accounts.for_reading(DATA).become()
+    print(f"Starting {', '.join(names.values())}{' with ' * bool(own)}{' '.join(own)}")
+    commands = [
+        [
+            "worker",
+            "--name",
+            name,
+            *sites.data_options(os.environ, index),
+            *_options(own),
+            *arguments,
+        ]
+        for index, name in names.items()
+    ]
+    if len(commands) == 1:
+        _become_ef21(*commands[0])
+    _supervise([subprocess.Popen(["ef21", *command]) for command in commands])
+
+
+def worker(arguments: list[str]) -> NoReturn:
+    """Run one worker of a master elsewhere, keeping its ledger, state and model."""
+    if name := os.environ.get("EF21_NAME"):
+        arguments = ["--name", name, *arguments]
+    arguments += [*sites.data_options(os.environ, None), *_options(_words("EF21_SET"))]
+    launch = [os.environ["EF21_TOKEN"], name, os.environ.get("EF21_INDEX")]
+    folder = _enter_run("worker", launch, accounts.for_results(RUNS))
+    _become_ef21("worker", "--out", str(folder), *arguments)
+
+
+def _enter_run(prefix: str, launch: object, account: accounts.Account, *also: Path) -> Path:
+    """Choose the run's folder, and become the user who will own its files."""
+    folder = run_numbers.choose(RUNS, prefix, launch)
+    folder.mkdir(exist_ok=True)
+    for path in (folder, *also):
+        account.grant(path)
+    account.become()
+    run_numbers.mark(folder, launch)
+    return folder
+
+
+def _await_master() -> None:
+    """A master listens only once its invitation has replaced the last run's."""
+    address, deadline = Address.parse(os.environ["EF21_SERVER"]), time.monotonic() + _WAIT_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection(address, timeout=5).close()
+        except OSError:
+            time.sleep(0.5)
+        else:
+            return
+    raise Error(f"no master has started at {address} in {_WAIT_SECONDS} s")
+
+
+def _resolves(name: str) -> bool:
+    """Whether a container of that name is running. Compose tells nobody which profiles are on."""
+    try:
+        return bool(socket.gethostbyname(name))
+    except OSError:
+        return False
+
+
+def _supervise(workers: list["subprocess.Popen[bytes]"]) -> NoReturn:
+    def forward(number: int, _: object) -> None:
+        for process in workers:
+            process.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, forward)
+    statuses = [process.wait() for process in workers]
+    sys.exit(2 if 2 in statuses else int(any(statuses)))
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise InputError(f"cannot split {variable} into words: {error}") from None
+
+
+def _options(assignments: list[str]) -> list[str]:
+    return [f"--set={assignment}" for assignment in assignments]
+
+
+def _become_ef21(*arguments: str) -> NoReturn:
+    os.execvp("ef21", ["ef21", *arguments])
+
+
+if __name__ == "__main__":
+    try:
+        {"master": master, "site": site, "worker": worker}[sys.argv[1]](sys.argv[2:])
+    except (Error, OSError) as error:
+        print("ef21:", error, file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, Error) else 1)
