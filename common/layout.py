@@ -1,15 +1,31 @@
 """Where each trained tensor lies in the flat vector x."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
 Gradient: TypeAlias = Sequence[Tensor]
 """One flattened float32 piece per slot. Pieces are read where autograd left them, never written."""
+
+
+@dataclass(frozen=True)
+class OnDemand(Sequence[Tensor]):
+    """A gradient whose pieces are copies. Each is made when read, so that few exist at once."""
+
+    sources: Sequence[Tensor]
+    convert: Callable[[Tensor], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return OnDemand(self.sources[index], self.convert)
+        return self.convert(self.sources[index])
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from ef21.common.errors import InputError
-from ef21.common.layout import Gradient
+from ef21.common.layout import Gradient, OnDemand
 from ef21.common.manifest import BUFFER, FROZEN, TRAINED, Manifest, digest
 from ef21.common.wire.spans import byte_view
 from ef21.v1.model_pb2 import TensorSpec
@@ -42,7 +42,8 @@ class Binding:
         _require_apart(named.values(), self.parameters)
         for spec, (_, tensor) in zip(specs, named.values(), strict=True):
             spec.digest = digest(tensor.float() if spec.role == TRAINED else tensor)
-        self.x = self._flatten()
+        self.x = self.parameters[0].new_empty(self.manifest.layout.size, dtype=torch.float32)
+        self._move_into_x()
         self._zeros = torch.empty(0)
         self._versions = [parameter._version for parameter in self.parameters]
         self._warned = False
@@ -71,13 +72,17 @@ class Binding:
         log.warning("%s was written to outside the optimizer; the run will undo any change", name)
 
     def gradient(self, inverse_scale: float = 1.0) -> Gradient:
-        """Each parameter's gradient, unscaled in place, or zeros where it has none."""
+        """Each parameter's unscaled gradient, or zeros where it has none."""
         for name, parameter in self._thawable.items():
             if parameter.grad is not None:
                 raise InputError(
                     f"{name} was frozen when the optimizer was made, and now has a gradient; "
                     "leave it trainable, in a parameter group whose lr starts at 0"
                 )
+        if not all(p.grad is None or self._is_flat(p.grad) for p in self.parameters):
+            if inverse_scale == 1:
+                return OnDemand(self.parameters, self._piece)
+            return OnDemand(self.parameters, lambda p: self._piece(p) * inverse_scale)
         pieces = [self._piece(parameter) for parameter in self.parameters]
         return pieces if inverse_scale == 1 else [piece.mul_(inverse_scale) for piece in pieces]
 
@@ -118,23 +123,20 @@ class Binding:
             if own.isnan().any() or (own.isinf().any() and not shared[spec.name].isinf().any()):
                 own.copy_(shared[spec.name])
 
-    def _flatten(self) -> Tensor:
-        layout, device = self.manifest.layout, self.parameters[0].device
-        x = torch.empty(layout.size, dtype=torch.float32, device=device)
+    def _move_into_x(self) -> None:
         self._views: list[Tensor] = []
         # cuDNN wants a recurrent layer's weights in a block of its own making.
         recurrent = (m for m in self.model.modules() if isinstance(m, nn.RNNBase))
         packed = {id(parameter) for module in recurrent for parameter in module.parameters()}
-        for parameter, piece in zip(self.parameters, layout.split(x), strict=True):
+        pieces = self.manifest.layout.split(self.x)
+        for parameter, piece in zip(self.parameters, pieces, strict=True):
             view = piece.view(parameter.shape).copy_(parameter.detach())
-            same_kind = (parameter.dtype, parameter.device) == (x.dtype, device)
-            movable = device.type != "mps" and id(parameter) not in packed
-            if same_kind and movable and parameter.is_contiguous() and view.numel():
+            movable = not self.x.is_mps and id(parameter) not in packed
+            if movable and self._is_flat(parameter) and view.numel():
                 # Through DLPack the view gets a storage of its own size, so that torch.save and
                 # safetensors do not take the parameters for parts of one tensor.
                 parameter.data = from_dlpack(view)
             self._views.append(view)
-        return x
 
     def _piece(self, parameter: Tensor) -> Tensor:
         gradient = parameter.grad
@@ -142,11 +144,14 @@ class Binding:
             if len(self._zeros) < parameter.numel() or self._zeros.device != self.x.device:
                 self._zeros = self.x.new_zeros(parameter.numel())
             return self._zeros[: parameter.numel()]
-        if gradient.is_sparse:
-            gradient = gradient.to_dense()
-        if gradient.dtype is not torch.float32 or gradient.device != self.x.device:
-            gradient = gradient.to(self.x.device, torch.float32)
-        return gradient.detach().contiguous().view(-1)
+        if not self._is_flat(gradient):
+            gradient = gradient.to_dense().to(self.x.device, torch.float32).contiguous()
+        return gradient.detach().view(-1)
+
+    def _is_flat(self, tensor: Tensor) -> bool:
+        """Whether it is laid out as its part of x is."""
+        same_kind = tensor.dtype is torch.float32 and tensor.device == self.x.device
+        return same_kind and tensor.layout is torch.strided and tensor.is_contiguous()
 
 
 _LOOKUP_TABLES = (nn.Embedding, nn.EmbeddingBag)

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from ef21.common import kernels
 from ef21.common.compressors import toolkit
 from ef21.common.compressors.base import Compressor, Residual
+from ef21.common.layout import OnDemand
 from ef21.common.payload import Part, Payload, Values
 
 SMALLEST_UNIT = 1e-30
@@ -25,6 +27,12 @@ class Outbox:
         self._parts: list[Part] = []
 
     def send(self, residual: Residual, unit: float = 1.0) -> int:
+        if isinstance(residual.gradient, OnDemand):
+            # A compressor's fused pass would hold all the pieces at once.
+            parts = self.compressor.layout.split(residual.target)
+            for part, piece in zip(parts, residual.gradient, strict=True):
+                kernels.blend(part, [piece], residual.eta)
+            residual.gradient = None
         if unit == 1:
             payload = self.compressor.compress(residual)
         else:

@@ -63,6 +63,21 @@ def test_autocast_around_the_whole_step_leaves_the_replicas_equal(tmp_path):
     assert loss_on(models[1], 1) < 0.5 * loss_on(build(make), 1)
 
 
+def test_torchs_random_state_and_default_type_are_the_loops_own(tmp_path):
+    def loop(model, index, join):
+        before = torch.get_rng_state()
+        with join(lr=0.01, rule="adamw") as optimizer:
+            model(torch.ones(2, 64)).sum().backward()
+            optimizer.step()
+        assert torch.equal(torch.get_rng_state(), before)
+
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        train(tmp_path, [nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))], loop)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_storm_runs_its_closure_at_both_points(tmp_path):
     """f = ½(x − b)² with b = 0, 2, 4, η = γ = ½ and x = 8.
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ef21
+from ef21.worker.binding import Binding
 
 
 def wide():
@@ -204,6 +206,30 @@ def test_steps_too_small_for_bfloat16_add_up_and_precisions_may_differ(tmp_path)
     assert models[0][0].tolist() == models[1][0].tolist() == [1 - 2**-7] * 2
 
 
+def test_float32_copies_of_narrow_gradients_never_exist_all_at_once(tmp_path, monkeypatch):
+    copies, alive, convert = [], [], Binding._piece
+
+    def watched(binding, parameter):
+        copies.append(weakref.ref(piece := convert(binding, parameter)))
+        alive.append(sum(reference() is not None for reference in copies))
+        return piece
+
+    monkeypatch.setattr(Binding, "_piece", watched)
+    train(tmp_path, [Rounded(torch.bfloat16)], plain_loop(2))
+    assert 0 < max(alive) <= 3
+
+
+def test_float16_gradients_are_unscaled_in_float32(tmp_path):
+    def loop(model, _, join):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**15)
+        with join(lr=2.0**30, eta=1, **LOSSLESS) as optimizer:
+            scaler.scale(2.0**-30 * model[0].float().sum()).backward()
+            scaler.step(optimizer)
+
+    train(tmp_path, models := [nn.ParameterList([torch.zeros(2, dtype=torch.float16)])], loop)
+    assert models[0][0].tolist() == [-1, -1]
+
+
 def test_only_the_tensors_that_differ_are_downloaded(tmp_path):
     models = twins(wide, 3)
     nn.init.zeros_(models[2][0].weight)
@@ -240,6 +266,17 @@ def test_a_frozen_tensor_that_differs_travels_and_is_saved(tmp_path):
     assert "2.weight" not in saved
     assert torch.equal(saved["2.bias"], adapted()[2].bias)
     assert torch.equal(outputs(models[0]), outputs(models[1]))
+
+
+def test_a_late_joiner_whose_frozen_tensor_differs_is_refused_by_name(tmp_path):
+    other = adapted()
+    nn.init.zeros_(other[2].bias)
+
+    def loop(model, index, join):
+        with join(lr=0.1), pytest.raises(ef21.InputError, match=r"frozen tensor 2\.bias differs"):
+            ef21.Optimizer(other, **join.keywords)
+
+    train(tmp_path, [adapted()], loop)
 
 
 def test_another_architecture_is_refused_by_name_and_the_run_goes_on(tmp_path):
