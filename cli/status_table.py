@@ -81,8 +81,8 @@ def draw(
     notes = _notes(reading, activities, earlier)
     if len(shown) < len(activities):
         notes.insert(0, Text(f"{len(activities) - len(shown)} more workers; --once lists all."))
-    table = [Text(), build_table(console, headings, rows), Text()] if rows else []
-    return Group(*_heading(title, summary, earlier), *table, *notes)
+    table = Group(Text(), build_table(console, headings, rows), Text()) if rows else Group()
+    return Group(*_heading(title, summary, earlier), table, *notes)
 
 
 def _need_of_attention(activity: _Activity) -> tuple[bool, float]:

@@ -1,5 +1,7 @@
 """Printing to a terminal so that users' names stay text, and numbers stay whole."""
 
+import io
+import sys
 from collections.abc import Sequence
 
 from rich.cells import cell_len
@@ -13,6 +15,9 @@ _LEAST_NAME_WIDTH = 8
 
 
 def plain_console() -> Console:
+    # A name that the locale cannot spell must not end a run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Console(highlight=False, markup=False, emoji=False)
 
 

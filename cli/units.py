@@ -47,7 +47,7 @@ def format_metric(name: str, value: float | None) -> str:
 
 
 def format_saving(saving: float) -> str:
-    if saving < 1:
+    if saving < 1.05:
         return f"{1 / saving:,.2f}x the bytes of dense"
     return f"{saving:,.1f}x fewer bytes than dense"
 

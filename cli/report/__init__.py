@@ -11,6 +11,7 @@ from ef21.common.files import write_text
 from ef21.common.names import printable
 
 MAX_RUNS = 16
+_MOST_ROWS = 32
 
 
 def write_report(paths: list[Path], out: Path | None) -> None:
@@ -28,7 +29,10 @@ def write_report(paths: list[Path], out: Path | None) -> None:
     console.print(build_table(console, *tables.overview(runs)))
     if len(runs) == 1 and runs[0].traffic.workers:
         console.print()
-        console.print(build_table(console, *tables.workers(runs[0], brief=True)))
+        headings, rows = tables.workers(runs[0], brief=True)
+        console.print(build_table(console, headings, rows[:_MOST_ROWS]))
+        if len(rows) > _MOST_ROWS:
+            console.print(f"{len(rows) - _MOST_ROWS:,} more workers are on the page.")
     for run in runs:
         for note in run.notes:
             console.print(printable(f"{run.label}: {note}"), style="yellow", soft_wrap=True)

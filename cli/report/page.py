@@ -17,6 +17,8 @@ _COLOURS = 8
 _MOST_METRICS = 6
 _LEADING_METRICS = ("test_accuracy", "test_loss", "grad_norm_sq")
 _LOGARITHMIC_SPAN = 20
+_UNLIKE_RUNS = 8
+"""Runs whose lengths differ by this factor share an axis only if it is logarithmic."""
 _EXTREMES = 3
 
 
@@ -82,11 +84,12 @@ def _metric_chart(runs: list[Run], name: str, against: str) -> Chart | None:
     if not series:
         return None
     ends = [float(one.x[-1]) for one in series]
+    unlike = max(ends) > _UNLIKE_RUNS * min(ends) > 0
     if against == "time":
-        across = _time_axis(max(ends))
+        seconds = Axis("seconds of training", "{:,.10g}".format, logarithmic=True)
+        across = seconds if unlike else _time_axis(max(ends))
     elif against == "bytes":
-        logarithmic = max(ends) > _LOGARITHMIC_SPAN / 4 * min(ends)
-        across = Axis("all bytes so far, up and down", format_bytes, logarithmic)
+        across = Axis("all bytes so far, up and down", format_bytes, logarithmic=unlike)
     else:
         across = Axis("round", "{:,.10g}".format)
     values = np.concatenate([one.y for one in series])

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 from http.client import HTTPConnection
+from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
@@ -18,13 +20,14 @@ from safetensors.torch import load_file
 from ef21 import Optimizer
 from ef21.cli import fetching
 from ef21.cli.remote import Remote
-from ef21.common import tensor_files
+from ef21.common import ledger, metrics_log, tensor_files
 from ef21.common.errors import InputError
 from ef21.common.net.address import Address
 from ef21.common.net.inspection import SERVICE
 from ef21.common.net.runtime import grpc
 from ef21.common.net.tokens import Token
 from ef21.common.run_folder import RunFolder
+from ef21.common.summary import Summary, WorkerSummary
 from ef21.server import listener
 from ef21.server.identity import Identity
 from ef21.server.run import Run
@@ -262,3 +265,10 @@ def test_a_bad_prometheus_address_starts_nothing(ef21, tmp_path, address):
     output = ef21("run", "--prometheus", address, status=2)
     assert "HOST:PORT" in output
     assert not list(tmp_path.iterdir())
+
+
+def test_the_docs_name_every_column_kind_and_key():
+    page = (Path(__file__).parents[2] / "docs/bandwidth.md").read_text()
+    keys = [*Summary.model_fields, *WorkerSummary.model_fields]
+    names = [*ledger.COLUMNS, *get_args(ledger.Kind), *metrics_log.COLUMNS, *keys]
+    assert [name for name in names if f"`{name.replace('_down', '_up')}`" not in page] == []
