@@ -42,7 +42,7 @@ class Scenario:
 
 _NETWORK = {"method.uplink": "auto", "step.schedule": "linear", "step.warmup": 50}
 SCENARIOS = {
-    "link": Scenario(4, 0.96, {"task.evaluate_every": 10}),
+    "link": Scenario(4, 0.96, {"rounds": 300, "task.evaluate_every": 10}),
     "link-fashion": Scenario(
         4, 0.86, _NETWORK | {"rounds": 1000, "task.evaluate_every": 25}, images=60_000
     ),
@@ -155,7 +155,7 @@ def main() -> None:
     parser = report.parser("balance", __doc__)
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=["link", "cpu"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--megabits", type=float, default=10, help="of the faster links")
+    parser.add_argument("--megabits", type=float, default=4, help="of the faster links")
     parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist")
     options = parser.parse_args()
     rows = []

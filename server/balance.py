@@ -25,6 +25,7 @@ _TOLERANCE = 1.25
 _WORTHWHILE = 0.1
 """The least part of a worker's round that a cut must be able to save."""
 _STANDARD_ERRORS = 2
+_PLAIN_FACTOR = 1.5
 
 
 class Sample(NamedTuple):
@@ -47,8 +48,14 @@ class Timing(NamedTuple):
         return self.seconds - self.batch_saving - self.bytes_saving
 
 
+def is_plain(full: Sequence[Sample], lean: Sequence[Sample]) -> bool:
+    """Whether the floor is so much quicker that a few rounds of each settle the matter."""
+    enough = min(len(full), len(lean)) >= MIN_SAMPLES // 2
+    return enough and min(map(sum, full)) > _PLAIN_FACTOR * max(map(sum, lean))
+
+
 def measure(full: Sequence[Sample], lean: Sequence[Sample], current: Shares = FULL) -> Timing:
-    """Compare at least `MIN_SAMPLES` rounds at full work with as many at the floor."""
+    """Compare rounds at full work with rounds at the floor: `MIN_SAMPLES`, unless it is plain."""
     (compute, error), (lean_compute, lean_error) = _compute(full), _compute(lean)
     exchange = _exchange(full)
     seconds = compute + exchange

@@ -48,10 +48,14 @@ class Probe:
 
     def timings(self, names: list[str], current: Mapping[str, Shares]) -> dict[str, Timing] | None:
         """What it has found, or None while it needs more rounds."""
-        if len(self._rounds) < _PROBE_ROUNDS:
-            return None
         both = {name: (self._samples[name, FULL], self._samples[name, FLOOR]) for name in names}
-        timed = [name for name in names if min(map(len, both[name])) >= MIN_SAMPLES]
+        # Full rounds are dear where one worker is far slower, and few are needed to see it.
+        slowest = max(both.values(), key=lambda pair: sum(map(sum, pair[0])), default=((), ()))
+        plain = balance.is_plain(*slowest)
+        if not plain and len(self._rounds) < _PROBE_ROUNDS:
+            return None
+        needed = MIN_SAMPLES // 2 if plain else MIN_SAMPLES
+        timed = [name for name in names if min(map(len, both[name])) >= needed]
         if timed != names and len(self._rounds) < _LONGEST_PROBE_ROUNDS:
             return None
         return {name: balance.measure(*both[name], current.get(name, FULL)) for name in timed}
