@@ -57,6 +57,9 @@ class Coordinator:
                 raise ProtocolError("a stream must start with Hello")
         except Error as error:
             return self.reject(connection, error, now)
+        routine = message.WhichOneof("kind") in ("update", "report", "progress")
+        if routine and not (self.training and self.training.rounds.can_close(now)):
+            return []
         return self._advance(now)
 
     def reject(self, connection: int, error: Error, now: float) -> list[Action]:

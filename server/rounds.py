@@ -5,9 +5,10 @@ import random
 from pathlib import Path
 
 from ef21.common import kernels
+from ef21.common.downlink import CompressedDownlink
 from ef21.common.errors import Diverged, ProtocolError
 from ef21.common.history import Position
-from ef21.common.payload import Dense, Values
+from ef21.common.payload import Dense, Payload, Values
 from ef21.common.replica import Change
 from ef21.common.wire import broadcasts
 from ef21.common.wire import buffers as wire_buffers
@@ -29,6 +30,7 @@ class Rounds:
         self._run = run
         self._epochs = epochs
         self.updates = Updates(run.state.manifest, spool_folder)
+        self._expected = 0
         self.opened = 0.0
         self.last_duration = 0.0
         self.skipped_rounds = 0
@@ -71,14 +73,19 @@ class Rounds:
             if member.status == "active" and name not in held and member.id not in resting
         ]
 
+    def recount(self) -> None:
+        """Call after anything but an update has changed whom the round waits for."""
+        self._expected = len(self.updates.held) + len(self.awaited())
+
     def can_close(self, now: float) -> bool:
+        """It takes constant time, so that a round's work is linear in the workers."""
         arrived = len(self.updates.held)
         if not arrived:
             return False
-        missing = len(self.awaited())
+        missing = self._expected - arrived
         cluster = self._run.record.job.cluster
         overdue = cluster.deadline is not None and now - self.opened >= cluster.deadline
-        return not missing or (overdue and arrived >= cluster.quorum * (arrived + missing))
+        return missing <= 0 or (overdue and arrived >= cluster.quorum * self._expected)
 
     def weights(self) -> dict[str, float]:
         record = self._run.record
@@ -96,12 +103,14 @@ class Rounds:
         message = Downstream(broadcast=Broadcast(round=run.round + 1))
         broadcast = message.broadcast
 
-        terms = ((weight, self.updates.payload(name)) for name, weight in weights.items())
+        terms = (self._term(name, weight) for name, weight in weights.items())
         change = run.downlink.combine(terms, replica.estimate)
         replica.absorb(change)
         sizes, decays = adopted.step_sizes, adopted.weight_decays
         step = replica.plan(broadcast.round, sizes, decays, carried=run.method.carries_step)
         replica.descend(step)
+        if isinstance(run.downlink, CompressedDownlink):
+            replica.fade(run.downlink.aggregate)
         if run.record.downlink == "dense":
             broadcast.step.x = replica.x.numpy().tobytes()
         else:
@@ -131,6 +140,12 @@ class Rounds:
     def require_finite(self) -> None:
         if not kernels.all_finite(list(self._run.state.replica.vectors().values())):
             raise Diverged("the weights are no longer finite")
+
+    def _term(self, name: str, weight: float) -> tuple[float, Payload]:
+        """A late message has faded in its sender's g_i, so it enters g as faded."""
+        steps_late = self._run.round + 1 - self.updates.held[name].round
+        kept = (1 - self._run.record.job.step.fade) ** steps_late
+        return weight * kept, self.updates.payload(name)
 
     def _check_health(self, broadcast: Broadcast) -> None:
         self.skippers = {name for name, update in self.updates.held.items() if update.skipped}
@@ -202,3 +217,4 @@ class Rounds:
             self.checkpoint = None
         broadcast.allowances.extend(self.allowances)
         state.record(broadcast)
+        self.recount()

@@ -167,6 +167,7 @@ class Training:
                 self.saving.request(barrier=True)
 
     def _train(self, now: float) -> None:
+        self.rounds.recount()
         if not self.membership.active():
             self._without_members(now)
         elif not self._peers.at(Stage.SEATED):
