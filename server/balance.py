@@ -23,7 +23,7 @@ MIN_SAMPLES = 8
 _TOLERANCE = 1.25
 """Times or shares within this factor count as equal, so that noise changes nothing."""
 _WORTHWHILE = 0.1
-"""The least part of a worker's round that a cut must be able to save."""
+"""The part of its round that a cut must save a worker, beyond what it would save any other."""
 _STANDARD_ERRORS = 2
 _PLAIN_FACTOR = 1.5
 
@@ -57,16 +57,13 @@ def is_plain(full: Sequence[Sample], lean: Sequence[Sample]) -> bool:
 def measure(full: Sequence[Sample], lean: Sequence[Sample], current: Shares = FULL) -> Timing:
     """Compare rounds at full work with rounds at the floor: `MIN_SAMPLES`, unless it is plain."""
     (compute, error), (lean_compute, lean_error) = _compute(full), _compute(lean)
-    exchange = _exchange(full)
-    seconds = compute + exchange
-    batch_saving, bytes_saving = compute - lean_compute, exchange - _exchange(lean)
+    exchange, batch_saving = _exchange(full), compute - lean_compute
     # It takes clear evidence to begin cutting a batch, but not to go on.
     doubt = _STANDARD_ERRORS * math.hypot(error, lean_error) if current.batch == 1 else 0.0
-    least = _WORTHWHILE * seconds
     return Timing(
-        seconds,
-        batch_saving if batch_saving > max(least, doubt) else 0.0,
-        bytes_saving if bytes_saving > least else 0.0,
+        compute + exchange,
+        batch_saving if batch_saving > doubt else 0.0,
+        max(exchange - _exchange(lean), 0.0),
     )
 
 
@@ -74,8 +71,9 @@ def fit(timings: Mapping[str, Timing], current: Mapping[str, Shares]) -> dict[st
     """Bring every worker to the typical one's pace, or as near as the floors let the slowest."""
     if not timings:
         return {}
-    typical = statistics.median_low(timing.seconds for timing in timings.values())
-    pace = max(typical, *(timing.shortest for timing in timings.values()))
+    typical = Timing(*map(statistics.median_low, zip(*timings.values(), strict=True)))
+    timings = {name: _to_blame(timing, typical) for name, timing in timings.items()}
+    pace = max(typical.seconds, *(timing.shortest for timing in timings.values()))
     return {
         name: _steady(_cut(timing, pace), current.get(name, FULL))
         for name, timing in timings.items()
@@ -100,6 +98,13 @@ def _compute(samples: Sequence[Sample]) -> tuple[float, float]:
 def _exchange(samples: Sequence[Sample]) -> float:
     """The lower quartile: queues and busy hosts only ever add to what a link takes."""
     return sorted(sample.exchange for sample in samples)[len(samples) // 4]
+
+
+def _to_blame(timing: Timing, typical: Timing) -> Timing:
+    """Keep only the savings in which it stands out: a slow link is no reason for a small batch."""
+    least = _WORTHWHILE * timing.seconds
+    pairs = zip(timing[1:], typical[1:], strict=True)
+    return Timing(timing.seconds, *(own if own - usual > least else 0.0 for own, usual in pairs))
 
 
 def _cut(timing: Timing, pace: float) -> Shares:
