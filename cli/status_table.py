@@ -131,7 +131,9 @@ def _heading(title: str, summary: StoredSummary, earlier: Summary | None) -> lis
         here = sum(worker.status in ("joining", "training") for worker in summary.workers)
         facts.append(f"{here} of {summary.planned_workers} workers are here")
     if summary.rounds or summary.status != "waiting":
-        facts += progress.describe_round(summary, progress.rounds_per_second(summary, earlier))
+        stalled = earlier is not None and earlier.rounds == summary.rounds
+        pace = 0.0 if stalled else progress.rounds_per_second(summary, earlier)
+        facts += progress.describe_round(summary, pace)
         facts.append(f"{format_duration(summary.seconds)} in all")
     lines = [Text.assemble((printable(title), "bold"), "  ", "  ".join(facts))]
     if summary.rounds:

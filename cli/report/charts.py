@@ -87,7 +87,7 @@ class _Scale:
         if axis.from_zero and not axis.logarithmic:
             low = min(low, 0.0)
         if high - low <= 1e-6 * abs(high):
-            high = low + (abs(low) or 1.0)
+            low, high = (low, low + 1) if axis.logarithmic or not low else sorted((0, low))
         step = _round_step((high - low) / _TICKS)
         if axis.logarithmic:
             step = max(step, 1)
