@@ -25,7 +25,7 @@ _TOLERANCE = 1.25
 _WORTHWHILE = 0.1
 """The part of its round that a cut must save a worker, beyond what it would save any other."""
 _STANDARD_ERRORS = 2
-_PLAIN_FACTOR = 1.5
+_PLAIN_FACTOR = 2
 
 
 class Sample(NamedTuple):
@@ -50,8 +50,11 @@ class Timing(NamedTuple):
 
 def is_plain(full: Sequence[Sample], lean: Sequence[Sample]) -> bool:
     """Whether the floor is so much quicker that a few rounds of each settle the matter."""
-    enough = min(len(full), len(lean)) >= MIN_SAMPLES // 2
-    return enough and min(map(sum, full)) > _PLAIN_FACTOR * max(map(sum, lean))
+    if min(len(full), len(lean)) < MIN_SAMPLES // 2:
+        return False
+    slow, quick = ([sum(sample) for sample in samples] for samples in (full, lean))
+    factor = statistics.median(slow) / max(statistics.median(quick), 1e-6)
+    return factor > _PLAIN_FACTOR and min(slow) > max(quick)
 
 
 def measure(full: Sequence[Sample], lean: Sequence[Sample], current: Shares = FULL) -> Timing:
