@@ -1,9 +1,10 @@
 """Small models, shards and loops, for tests that use `ef21.Optimizer` as a user's script does."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
-from cluster import ThreadCluster, assert_replicas_equal
+from cluster import PATIENCE, ThreadCluster, assert_replicas_equal
 from safetensors.torch import load_file
 from torch import nn
 
@@ -59,6 +60,11 @@ def on_thread(loop, models):
     return lambda index, keywords: loop(
         models[index], index, partial(ef21.Optimizer, models[index], **keywords)
     )
+
+
+def join_from_elsewhere(model, keywords):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(ef21.Optimizer, model, **keywords).result(PATIENCE)
 
 
 def train(folder, models, loop, settings=None):

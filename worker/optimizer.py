@@ -1,9 +1,6 @@
 """`ef21.Optimizer`: the one worker implementation."""
 
-import atexit
 import inspect
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +13,7 @@ from torch import Tensor, nn
 from ef21.common.errors import Error, InputError, RunEnded
 from ef21.common.methods.base import Observation
 from ef21.common.settings.job import Job
-from ef21.worker import gradients, proposals, state_dicts
+from ef21.worker import gradients, open_sessions, proposals, state_dicts
 from ef21.worker.binding import Binding
 from ef21.worker.keywords import Keywords, open_link
 from ef21.worker.link import Link
@@ -150,7 +147,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leave the run. The master finishes once all its workers have."""
-        atexit.unregister(self._close_at_exit)
+        open_sessions.remove(self._session)
         self._loop.release()
         self._session.close()
 
@@ -194,6 +191,7 @@ class Optimizer(torch.optim.Optimizer):
         self._link, self._loop = link, LoopPosition()
         with _closing_on_failure(link):
             self.defaults.update(proposals.defaults(link.join()))
+            open_sessions.require_none(link.run)
             self._session = Session(link, binding, site, self._loop)
         for group in self.param_groups:
             group.update(self.defaults | group)
@@ -204,15 +202,7 @@ class Optimizer(torch.optim.Optimizer):
         needs_previous = participant.method.needs_previous_gradient
         self._previous = gradients.PreviousPoint(binding) if needs_previous else None
         self.state.update(state_dicts.views(participant))
-        self._pid = os.getpid()
-        atexit.register(self._close_at_exit)
-
-    def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            # The interpreter sets this when it prints an uncaught exception.
-            if (cause := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
-                self._session.abandon(cause)
-            self._session.close()
+        open_sessions.add(self._session, link.run)
 
 
 @contextmanager

@@ -49,10 +49,12 @@ class Schedulers:
     def _outermost(self) -> list[LRScheduler]:
         # A scheduler refers to its optimizer but not the reverse, so they must be looked for.
         # Each leaves `initial_lr` behind, which spares the search until there is one.
+        # gc.get_objects would also take hold of tuples that other threads are building, which
+        # makes those threads fail. Instances refer to their class, so this finds them alone.
         if self._found is None and "initial_lr" in self._optimizer.param_groups[0]:
             found = [
                 candidate
-                for candidate in gc.get_objects()
+                for candidate in gc.get_referrers(*_family(LRScheduler))
                 if issubclass(type(candidate), LRScheduler)
                 and not isinstance(candidate, ReduceLROnPlateau)
                 and _unwrapped(getattr(candidate, "optimizer", None)) is self._optimizer
@@ -60,6 +62,10 @@ class Schedulers:
             inner = {id(part) for scheduler in found for part in _parts(scheduler)}
             self._found = [scheduler for scheduler in found if id(scheduler) not in inner]
         return self._found or []
+
+
+def _family(kind: type) -> list[type]:
+    return [kind, *(heir for child in kind.__subclasses__() for heir in _family(child))]
 
 
 def _unwrapped(optimizer: Any) -> Any:

@@ -111,7 +111,8 @@ class Session:
             self._save_state()
             self._link.close(flush=self.participant.finish is not None)
         else:
-            error = cause if isinstance(cause, Error) else Error(f"{type(cause).__name__} {cause}")
+            # The text of a user's exception may quote the site's data.
+            error = cause if isinstance(cause, Error) else Error(type(cause).__name__)
             self._link.close(error)
 
     def export(self, path: Path) -> None:

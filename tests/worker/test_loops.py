@@ -139,6 +139,7 @@ def test_misuse_is_refused_and_the_loop_can_go_on(tmp_path):
             misuses = {
                 "must come from ef21.Optimizer": lambda: optimizer.load_state_dict(foreign),
                 "groups are fixed": lambda: optimizer.add_param_group({"params": []}),
+                "already has an open optimizer": lambda: join(lr=0.2),
                 "needs rounds": lambda: next(optimizer.batches([1])),
                 "gave no batch": lambda: next(optimizer.batches([], 9)),
                 "cannot start again": lambda: list(optimizer.batches(iter([1]), 9)),

@@ -12,6 +12,7 @@ from own_loops import (
     assert_same_weights,
     assert_saved,
     build,
+    join_from_elsewhere,
     loss_on,
     mlp,
     on_thread,
@@ -274,7 +275,7 @@ def test_a_late_joiner_whose_frozen_tensor_differs_is_refused_by_name(tmp_path):
 
     def loop(model, index, join):
         with join(lr=0.1), pytest.raises(ef21.InputError, match=r"frozen tensor 2\.bias differs"):
-            ef21.Optimizer(other, **join.keywords)
+            join_from_elsewhere(other, join.keywords)
 
     train(tmp_path, [adapted()], loop)
 
@@ -294,7 +295,7 @@ def test_another_architecture_is_refused_by_name_and_the_run_goes_on(tmp_path):
             with join(lr=0.1) as optimizer:
                 for cause, other in causes.items() if index else ():
                     with pytest.raises(ef21.InputError, match=cause):
-                        ef21.Optimizer(other, **cluster.keywords())
+                        join_from_elsewhere(other, cluster.keywords())
                 take_steps(optimizer, model, index, 3)
 
         cluster.train(on_thread(loop, models))

@@ -82,7 +82,7 @@ for inputs, labels in optimizer.batches(DataLoader(data, 4), 6):
     # The run would outlast the test if it had to wait out either worker's silence.
     launcher = processes.ef21("run", *command, settings={"workers": 2, "cluster.grace": 1000})
     assert launcher.wait() == 1
-    assert "worker-1 failed: ZeroDivisionError" in launcher.output
+    assert "worker-1 failed: ZeroDivisionError\n" in (tmp_path / "run/events.log").read_text()
     assert "the run finished, but worker 1 exited with status 1" in launcher.output
     summary = read_summary(tmp_path / "run")
     hashes = {worker["name"]: worker["model_sha256"] for worker in summary["workers"]}
