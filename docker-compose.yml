@@ -23,7 +23,7 @@ x-site: &site
     master: {condition: service_healthy}
   healthcheck: {disable: true}
   volumes:
-    - invitation:/run/ef21:ro
+    - invitation:/run/ef21
     - type: bind
       source: ${EF21_DATA:-./deploy/container}
       target: /data
@@ -36,6 +36,7 @@ x-environment: &environment
   EF21_DATA: ${EF21_DATA:-}
   EF21_TRAIN: ${EF21_TRAIN:-}
   EF21_TEST: ${EF21_TEST:-}
+  EF21_CPUS: ${EF21_CPUS:-1}
 
 services:
   master:
@@ -125,6 +126,7 @@ services:
     environment:
       <<: *environment
       EF21_SITE: 4
+      EF21_AWAIT_MASTER: 1
       EF21_MBIT: ${EF21_MBIT:-100}
       EF21_SITE_SET: task.batch=256 method.uplink=topk:2%
     deploy:

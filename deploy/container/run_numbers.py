@@ -12,7 +12,7 @@ _MARK = ".launch"
 
 
 def choose(runs: Path, prefix: str, launch: object) -> Path:
-    """`launch` is all that must be unchanged for a run to be resumed, in JSON's types."""
+    """`launch` is all that must be unchanged for a run to be resumed."""
     matches = (re.fullmatch(rf"{prefix}-([0-9]+)", path.name) for path in runs.iterdir())
     number, name = max(((int(m[1]), m[0]) for m in matches if m), default=(0, ""))
     if name and _may_continue(RunFolder(runs / name), launch):
@@ -31,9 +31,10 @@ def _may_continue(folder: RunFolder, launch: object) -> bool:
     if not (folder.checkpoint.exists() or folder.worker_state.exists()):
         # A start that failed before it logged anything leaves no result to keep.
         return not (folder.model.exists() or any(read_rows(folder.bandwidth)))
-    ended = folder.summary.exists() and json.loads(folder.summary.read_text())["status"]
-    return ended not in ("done", "diverged") and marked.read_text() == _digest(launch)
+    status = folder.summary.exists() and json.loads(folder.summary.read_text())["status"]
+    return status != "done" and marked.read_text() == _digest(launch)
 
 
 def _digest(launch: object) -> str:
-    return "v1 " + hashlib.sha256(json.dumps(launch, sort_keys=True).encode()).hexdigest()
+    text = json.dumps(launch, sort_keys=True, default=str)
+    return "v1 " + hashlib.sha256(text.encode()).hexdigest()

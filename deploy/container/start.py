@@ -5,11 +5,10 @@ environment variables are those of docs/compose.md.
 """
 
 import json
+import math
 import os
 import shlex
-import signal
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,6 +18,7 @@ import accounts
 import run_numbers
 import shaping
 import sites
+import supervision
 
 from ef21.common.errors import Error, InputError
 from ef21.common.files import write_text
@@ -37,51 +37,49 @@ _GPU_SITE = "gpu.ef21.invalid"
 _WAIT_SECONDS = 300
 
 
-def master(arguments: list[str]) -> NoReturn:
+def master(arguments: list[str]) -> int:
     assignments = _words("EF21_SET")
     if workers := os.environ.get("EF21_WORKERS"):
         assignments.append(f"workers={workers}")
     stated = choices.gather(JOB, assignments)
-    plan = None
     if count := os.environ.get("EF21_SITES"):
         plan = sites.Plan.of(stated, int(count) + _resolves(_GPU_SITE))
+        write_text(INVITATION / "plan.json", json.dumps(plan._asdict()), mode=0o644)
+        stated["workers"] = plan.workers
         assignments.append(f"workers={plan.workers}")
-    account = accounts.for_results(RUNS)
-    launch = [stated, plan and plan.workers, *map(os.environ.get, ("EF21_DATA", "EF21_TRAIN"))]
-    folder = _enter_run("compose", launch, account, INVITATION)
+    supervision.clear_complaints()
+    launch = [stated, *map(os.environ.get, ("EF21_DATA", "EF21_TRAIN"))]
+    folder = _enter_run("compose", launch, INVITATION)
     token = Identity.of(RunFolder(folder)).token
     write_text(INVITATION / "join.token", token.reveal() + "\n", mode=0o644)
-    if plan is not None:
-        write_text(INVITATION / "plan.json", json.dumps(plan._asdict()), mode=0o644)
-    _become_ef21("server", str(JOB), *_options(assignments), "--out", str(folder), *arguments)
+    command = ["server", str(JOB), *_options(assignments), "--out", str(folder), *arguments]
+    return supervision.supervise([command])
 
 
-def site(arguments: list[str]) -> NoReturn:
+def site(arguments: list[str]) -> int:
     """Run this site's part of the job's workers, behind one link."""
-    _await_master()
+    if os.environ.get("EF21_AWAIT_MASTER"):
+        _await_master()
     plan = sites.Plan(**json.loads((INVITATION / "plan.json").read_text()))
     names = plan.workers_at(int(os.environ["EF21_SITE"]), socket.gethostname())
     if not names:
         print(f"The job has {plan.workers} workers, so this site has nothing to do.")
-        sys.exit(0)
-    print(shaping.shape(os.environ.get("EF21_MBIT", "")))
+        return 0
     own = _words("EF21_SITE_SET") if plan.sites_differ else []
+    try:
+        data = {name: sites.data_options(os.environ, index) for index, name in names.items()}
+        print(shaping.shape(os.environ["EF21_MBIT"]))
+    except InputError:
+        supervision.complain()
+        raise
+    # torch would start a thread for each of the host's cores, and they would spin the quota away.
+    quota = float(os.environ["EF21_CPUS"]) / len(names)
+    threads = math.ceil(quota or (os.cpu_count() or 1) / plan.workers)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
     accounts.for_reading(DATA).become()
-    print(f"Starting {', '.join(names.values())}{' with ' * bool(own)}{' '.join(own)}")
-    commands = [
-        [
-            "worker",
-            "--name",
-            name,
-            *sites.data_options(os.environ, index),
-            *_options(own),
-            *arguments,
-        ]
-        for index, name in names.items()
-    ]
-    if len(commands) == 1:
-        _become_ef21(*commands[0])
-    _supervise([subprocess.Popen(["ef21", *command]) for command in commands])
+    print(f"Starting {', '.join(data)}{' with ' * bool(own)}{' '.join(own)}")
+    common = [*_options(own), *arguments]
+    return supervision.supervise([["worker", "--name", n, *data[n], *common] for n in data])
 
 
 def worker(arguments: list[str]) -> NoReturn:
@@ -90,12 +88,13 @@ def worker(arguments: list[str]) -> NoReturn:
         arguments = ["--name", name, *arguments]
     arguments += [*sites.data_options(os.environ, None), *_options(_words("EF21_SET"))]
     launch = [os.environ["EF21_TOKEN"], name, os.environ.get("EF21_INDEX")]
-    folder = _enter_run("worker", launch, accounts.for_results(RUNS))
-    _become_ef21("worker", "--out", str(folder), *arguments)
+    folder = _enter_run("worker", launch)
+    os.execvp("ef21", ["ef21", "worker", "--out", str(folder), *arguments])
 
 
-def _enter_run(prefix: str, launch: object, account: accounts.Account, *also: Path) -> Path:
+def _enter_run(prefix: str, launch: object, *also: Path) -> Path:
     """Choose the run's folder, and become the user who will own its files."""
+    account = accounts.for_results(RUNS)
     folder = run_numbers.choose(RUNS, prefix, launch)
     folder.mkdir(exist_ok=True)
     for path in (folder, *also):
@@ -126,17 +125,6 @@ def _resolves(name: str) -> bool:
         return False
 
 
-def _supervise(workers: list["subprocess.Popen[bytes]"]) -> NoReturn:
-    def forward(number: int, _: object) -> None:
-        for process in workers:
-            process.send_signal(number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, forward)
-    statuses = [process.wait() for process in workers]
-    sys.exit(2 if 2 in statuses else int(any(statuses)))
-
-
 def _words(variable: str) -> list[str]:
     try:
         return shlex.split(os.environ.get(variable, ""))
@@ -148,13 +136,10 @@ def _options(assignments: list[str]) -> list[str]:
     return [f"--set={assignment}" for assignment in assignments]
 
 
-def _become_ef21(*arguments: str) -> NoReturn:
-    os.execvp("ef21", ["ef21", *arguments])
-
-
 if __name__ == "__main__":
     try:
-        {"master": master, "site": site, "worker": worker}[sys.argv[1]](sys.argv[2:])
+        roles = {"master": master, "site": site, "worker": worker}
+        sys.exit(roles[sys.argv[1]](sys.argv[2:]))
     except (Error, OSError) as error:
         print("ef21:", error, file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, Error) else 1)

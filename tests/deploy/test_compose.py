@@ -52,7 +52,7 @@ def test_plain_up_trains_unlike_sites_and_leaves_the_results_to_the_user(compose
     subprocess.run(["rm", "-r", clone / "runs"], check=True, **as_owner)
 
 
-def test_an_own_job_resumes_after_a_stop_and_trains_on_where_shaping_is_refused(compose, clone):
+def test_an_own_job_survives_a_typo_a_stop_and_a_kernel_that_refuses_shaping(compose, clone):
     (clone / "mine.toml").write_text('workers = 2\nrounds = 600\n[task]\nmodel = "logistic"\n')
     (clone / "data").mkdir(mode=0o700)
     for index in range(2):
@@ -68,13 +68,19 @@ def test_an_own_job_resumes_after_a_stop_and_trains_on_where_shaping_is_refused(
         *("docker-compose.yml", "refuse.yml"),
         EF21_JOB="./mine.toml",
         EF21_DATA="./data",
-        EF21_TRAIN="site {index}.csv",
+        EF21_TRAIN="misspelt.csv",
         EF21_RESULTS="./results",
         EF21_CPUS=0,
         EF21_MBIT=0.05,
     )
     run = clone / "results" / "compose-008"
 
+    output = project("up")
+    assert "ef21: /data/misspelt.csv does not exist" in output
+    assert re.search(r"master-1 +\| Stopping, since \w+ cannot train", output)
+    assert project.wait()["master"] == 1
+
+    project.variables["EF21_TRAIN"] = "site {index}.csv"
     project("up", "--detach")
     wait_for(lambda: rounds_done(run) > 5, "training")
     for name in ("master", "datacenter"):
@@ -83,7 +89,7 @@ def test_an_own_job_resumes_after_a_stop_and_trains_on_where_shaping_is_refused(
         training = [line for line in processes if re.search("bin/ef21 (server|worker)", line)]
         assert [int(line.split()[1]) for line in training] == [clone.stat().st_uid]
     assert project("exec", "datacenter", "ls", "-A", "/run/ef21", "/runs").split() == [
-        *("/run/ef21:", "join.token", "plan.json", "/runs:")
+        *("/run/ef21:", "complaints", "join.token", "plan.json", "/runs:")
     ]
     assert "the kernel refuses to shape this link" in project("logs", "office")
     assert "nothing to do" in project("logs", "mobile")

@@ -26,7 +26,7 @@ KUBERNETES = Path(__file__).parents[2] / "deploy" / "kubernetes"
         (["checkpoint.safetensors"], "stopped", "same", 9),
         (["checkpoint.safetensors"], "stopped", "other", 10),
         (["checkpoint.safetensors"], "done", "same", 10),
-        (["checkpoint.safetensors"], "diverged", "same", 10),
+        (["checkpoint.safetensors"], "diverged", "other", 10),
         (["state.safetensors"], None, "same", 9),
         (["model.safetensors"], None, "same", 10),
         (["bandwidth.csv"], None, "same", 10),
