@@ -1,7 +1,7 @@
 """Who races, and the table of their tuned settings."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tomli_w
@@ -10,7 +10,7 @@ TUNED = Path(__file__).with_name("tuned.toml")
 
 _HEADER = """\
 # Written by `python -m benchmarks.tune`, from held-out training data.
-# `steps` is the length of the linear decay. A contestant in fp16 takes the row of its fp32 twin.
+# `steps` is the length of the linear decay.
 
 """
 
@@ -47,12 +47,15 @@ class Contestant:
 
 
 def tuned() -> dict[str, Contestant]:
-    rows = {name: Contestant(name, **row) for name, row in _read().items()}
-    return rows | {
-        f"{name}+fp16": Contestant(f"{name}+fp16", row.step_size, row.steps)
-        for name, row in rows.items()
-        if row.kind in ("ddp", "powersgd")
-    }
+    """A contestant in fp16 takes its fp32 twin's row, and the DDP hook takes ef21's."""
+    rows = own_rows()
+    twins = {f"{name}+fp16": row for name, row in rows.items() if row.kind in ("ddp", "powersgd")}
+    twins["ef21-hook"] = rows["ef21"]
+    return rows | {name: replace(row, name=name) for name, row in twins.items()}
+
+
+def own_rows() -> dict[str, Contestant]:
+    return {name: Contestant(name, **row) for name, row in _read().items()}
 
 
 def record(contestant: Contestant) -> None:
@@ -61,4 +64,4 @@ def record(contestant: Contestant) -> None:
 
 
 def _read() -> dict[str, dict]:
-    return tomllib.loads(TUNED.read_text()) if TUNED.exists() else {}
+    return tomllib.loads(TUNED.read_text())

@@ -62,6 +62,7 @@ def measure(system: str, python: Path, workers: int, rounds: int) -> Row:
         for index in range(workers):
             crew.start(f"worker{index}", command, None, environment)
         crew.release(workers)
+        report.progress(f"{system}: {workers} workers have joined")
         start, before = time.monotonic(), list(map(crew.cpu_seconds, crew.processes))
         end = max(float(crew.hear()[0]) for _ in range(workers))
         after = map(crew.cpu_seconds, crew.processes)

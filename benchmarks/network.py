@@ -99,8 +99,7 @@ class Namespace:
         self.run(f"tc qdisc add dev {device} root {shaper}")
 
     def _spawn(self, command: Command, **options: Any) -> Process:
-        tied = ["setpriv", "--pdeathsig", "KILL", *command]
-        process = self.cleanup.enter_context(subprocess.Popen(tied, process_group=0, **options))
+        process = self.cleanup.enter_context(start_tied(command, process_group=0, **options))
         self.cleanup.callback(_kill_group, process)
         return process
 
@@ -180,6 +179,11 @@ class Network:
             if time.monotonic() > deadline:
                 raise NetworkError(f"the delay line on {tap} did not come up")
             time.sleep(0.02)
+
+
+def start_tied(command: Command, **options: Any) -> Process:
+    """Start a process that the kernel kills when the calling thread ends."""
+    return subprocess.Popen(["setpriv", "--pdeathsig", "KILL", *command], **options)
 
 
 def _require(packages: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from benchmarks.network import INTERFACE, Command, Host, Process
+from benchmarks.network import INTERFACE, Command, Host, Process, start_tied
 
 EF21 = Path(sys.executable).with_name("ef21")
 
@@ -45,7 +45,7 @@ class Crew:
         stated = {key: str(value) for key, value in (environment or {}).items()}
         stated["GLOO_SOCKET_IFNAME"] = INTERFACE if host else "lo"
         with (self.folder / f"{name}.log").open("w") as log:
-            process = (host.start if host else subprocess.Popen)(
+            process = (host.start if host else start_tied)(
                 list(map(str, command)),
                 env=os.environ | _ENVIRONMENT | stated,
                 stdin=subprocess.PIPE,

@@ -30,6 +30,8 @@ FIELD = ("ef21", "ddp", "ddp+fp16", "powersgd:2+fp16", "powersgd:4", "powersgd:4
 
 _ATTEMPTS = 3
 _LENGTHENING = 1.15
+_OWN_ALLOWANCE = 4
+"""ef21's time is in every ratio, so it may run for longer before it is projected."""
 _HEADINGS = {
     "contestant": "Contestant",
     "time": "Seconds to 88%",
@@ -100,7 +102,8 @@ def race(track: Track, contestant: Contestant, given: argparse.Namespace) -> lis
     contestant = Contestant(contestant.name, earlier["step_size"], earlier["schedule"])
     for link in given.links:
         if link not in rows:
-            heat = track.run(contestant, link, given.limit if earlier["steps"] else 0)
+            limit = given.limit * (1 if contestant.is_peer else _OWN_ALLOWANCE)
+            heat = track.run(contestant, link, limit if earlier["steps"] else 0)
             rows[link] = summarize(contestant, link, heat, earlier)
         report.progress(f"{contestant.name}, {link}: {rows[link]['step_ms']:.1f} ms a step")
     return list(rows.values())
@@ -125,7 +128,7 @@ def parse() -> argparse.Namespace:
     add("--links", nargs="+", type=Link.parse, default=list(map(Link.parse, LINKS)),
         help="unshaped, MBIT or MBIT+MS, in each direction of each worker's link")  # fmt: skip
     add("--slow-master", action="store_true", help="give the master a link like the workers'")
-    add("--limit", type=float, default=60, help="seconds; default: 60")
+    add("--limit", type=float, default=30, help="seconds for a peer; default: 30")
     add("--steps-from", type=Path, metavar="JSON", help="reuse a race's steps to the target")
     add("--flower-python", type=Path, default=sys.executable, help="an interpreter with flwr")
     add("--data", type=Path, default=course.DATA)

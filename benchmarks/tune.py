@@ -77,13 +77,12 @@ def search(contestant: Contestant, score: Score) -> Contestant:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
-    table = {name: row for name, row in contestants.tuned().items() if not row.half}
+    table = contestants.own_rows()
     parser.add_argument("names", nargs="+", choices=table)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--data", type=Path, default=course.DATA)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
     score = scorer(arguments.data, arguments.seeds)
     for name in arguments.names:
         contestants.record(best := search(table[name], score))

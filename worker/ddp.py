@@ -145,7 +145,7 @@ class Hook:
         shared = job.method.model_dump(include={"name", "eta", "init"})
         self._require_agreement(shared | {"scaler": self._scaler is not None})
 
-    def reduce(self, bucket: distributed.GradBucket) -> Future[Tensor]:
+    def reduce(self, bucket: distributed.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
         """Hold every bucket until the last, then play one round on the whole gradient.
 
         DDP regroups its buckets after the first pass, so all state goes by parameter.

@@ -267,6 +267,19 @@ def descend(rank, model, optimizer, steps):
     return flat(trained(model))
 
 
+def run_out_unevenly(rank):
+    model, optimizer, hook = assemble(**EXACT_TOP_K)
+    with model.join():
+        descend(rank, model, optimizer, range(2 + rank))
+    return hook.round, flat(trained(model)).tolist(), hook.state_dict()["estimate"].tolist()
+
+
+def test_a_rank_whose_data_ends_early_can_join(ranks):
+    first, *others = ranks(run_out_unevenly)
+    assert first[0] == 4
+    assert others == [first, first]
+
+
 def resume(rank, source):
     model, optimizer, hook = assemble()
     descend(rank, model, optimizer, range(3))
