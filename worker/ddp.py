@@ -63,7 +63,7 @@ def register(
 class Exchange:
     """An all-gather of byte strings of any length, usually in a single collective.
 
-    All ranks expect of each rank a little more than it sent last time, and a second collective
+    All ranks expect of each rank a little more than it has sent lately, and a second collective
     carries any excess. Both are all-to-all, which takes one hop where a ring takes n − 1.
     """
 
@@ -83,8 +83,11 @@ class Exchange:
         if any(excess):
             tails = self._spread(frame[expected[self.rank] :], excess)
             frames = [head + tail for head, tail in zip(frames, tails, strict=True)]
-        # The length of an entropy-coded message varies by about its square root.
-        self._expected = [length + 2 * math.isqrt(length) for length in lengths]
+        # Entropy-coded messages vary by several percent, so a recent peak fades slowly.
+        self._expected = [
+            max(length + length // 16, min(old - old // 256, 2 * length))
+            for length, old in zip(lengths, expected, strict=True)
+        ]
         return [frame[_LENGTH.size : end] for frame, end in zip(frames, lengths, strict=True)]
 
     def _spread(self, data: bytes, sizes: list[int]) -> list[bytes]:

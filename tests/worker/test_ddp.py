@@ -315,13 +315,14 @@ def count(rank, lengths):
 
 
 def test_messages_of_steady_length_take_one_collective(ranks):
-    lengths = [(0, 0, 0), (10_000, 0, 7), (10_100, 3, 0), (5, 900, 0), (0, 0, 0)]
+    lengths = [(0, 0, 0), (10_000, 0, 7), (9_000, 0, 6), (10_500, 0, 7), (5, 900, 0), (0, 0, 0)]
     histories = torch.tensor(ranks(count, lengths=lengths))
     collectives, sent, received = histories.unbind(2)
-    assert collectives.tolist() == [[1, 2, 1, 2, 1]] * RANKS
+    assert collectives.tolist() == [[1, 2, 1, 1, 2, 1]] * RANKS
     assert sent.sum(0).equal(received.sum(0))
-    assert 2 * 10_100 < sent[0, 2] < 2 * 10_100 * 1.02
-    assert sent[1, 2] < 50
+    assert 2 * 10_500 < sent[0, 3] < 2 * 10_500 * 1.07
+    assert sent[1, 3] < 50
+    assert sent[0, 5] < 100
 
 
 def misuse(rank, case):
