@@ -16,6 +16,9 @@ if __name__ == "__main__":
     os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp()
     import atheris
 
+    # numba cannot compile instrumented code, so the kernels are imported first.
+    from ef21.common.kernels.loops import quantizer, rice, rows  # noqa: F401
+
     with atheris.instrument_imports(include=["ef21"]):
         import wire_targets
 
