@@ -10,6 +10,8 @@ from ef21.common.layout import Layout
 from ef21.common.payload import Payload
 from ef21.common.settings.job import StepSettings
 
+_FADE_BLOCK = 1 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Change:
@@ -85,3 +87,15 @@ class Replica:
                 kernels.adam(x, estimate, moment[0], rate, keep, beta, step.correction, epsilon)
             else:
                 kernels.descend(x, estimate, rate, keep)
+        self.fade(self.estimate)
+
+    def fade(self, estimate: Tensor) -> None:
+        """Shrink ĝ, g or a g_i by `step.fade`. Whoever holds one does so once for each step.
+
+        Where gradients stop, v decays by 1 − η a round. An estimate that stood still would keep
+        whatever is too small to be sent, and the Adam-like step would blow that up to full size.
+        """
+        if self.settings.fade:
+            zeros = estimate.new_zeros(min(estimate.shape[-1], _FADE_BLOCK))
+            for block in estimate.split(_FADE_BLOCK, dim=-1):
+                kernels.blend(block, [zeros[: block.shape[-1]]], self.settings.fade)

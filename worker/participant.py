@@ -224,6 +224,8 @@ class Participant:
         if broadcast.buffers:
             names = (state.manifest.buffers[buffer.index].name for buffer in broadcast.buffers)
             self.binding.load({name: state.extras[name] for name in names})
+        if broadcast.HasField("step") and self.job.step.fade:
+            state.replica.fade(self.method.state["estimate"])
         if broadcast.HasField("step") and self.id not in broadcast.absent:
             self.pending = None
         if broadcast.HasField("roster"):

@@ -30,6 +30,8 @@ class StepSettings(Section):
     weight_decay: float = Field(0.0, ge=0, le=1e30)
     beta: float = Field(0.999, gt=0, lt=1)
     epsilon: float = Field(1e-8, gt=1e-30, le=1)
+    fade: float = Field(0.0, ge=0, le=1)
+    """The share that every g_i, g and ĝ lose after each step. See `Replica.fade`."""
 
 
 class ClusterSettings(Section):

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from ef21.common import compressors, methods
 from ef21.common.errors import InputError
+from ef21.common.methods.ef21 import Ef21Sgdm
 from ef21.common.settings.choices import Choices, flatten
 from ef21.common.settings.job import Job
 from ef21.common.settings.section import Section
@@ -32,6 +33,8 @@ _BUILT_IN_DEFAULTS: dict[str, Choices] = {
         "task.batch": 1,
     },
 }
+_ADAMW_FADE = 0.05
+"""Faster fading loses the weak directions that a compressor takes many rounds to send."""
 _PAPER: Choices = {"method.init": "gradient", "method.value_bits": 32, "method.downlink": "exact"}
 
 
@@ -55,6 +58,8 @@ def resolve(choices: Choices, *, built_in: bool) -> Job:
         defaults |= _PAPER | {"method.uplink": defaults.get("method.uplink", "topk:1%")}
     if not methods.lookup(stated.method.name).compresses:
         defaults["method.uplink"] = "dense"
+    if not built_in and stated.step.rule == "adamw" and not stated.preset and _can_fade(stated):
+        defaults["step.fade"] = _ADAMW_FADE
     job = validate(defaults | choices)
     _check_combination(job)
     return job
@@ -134,6 +139,10 @@ def _unknown_key(key: str) -> str:
     return f"unknown setting {key!r}; {hint}"
 
 
+def _can_fade(job: Job) -> bool:
+    return issubclass(methods.lookup(job.method.name), Ef21Sgdm)
+
+
 def _check_combination(job: Job) -> None:
     name, method, step = job.method.name, methods.lookup(job.method.name), job.step
     if not method.cumulative and job.method.downlink not in (*LOSSLESS_DOWNLINKS, "auto"):
@@ -143,6 +152,8 @@ def _check_combination(job: Job) -> None:
         )
     if method.carries_step and step.rule != "sgd":
         raise InputError(f"{name} sends steps, not gradients, so step.rule must be sgd")
+    if step.fade and not _can_fade(job):
+        raise InputError(f"{name} is not of the EF21 family, so step.fade must be 0")
     if not method.compresses and job.method.uplink != "dense":
         raise InputError(f"{name} is uncompressed, so method.uplink cannot be {job.method.uplink}")
     if step.schedule in ("linear", "cosine") and job.rounds is None:
