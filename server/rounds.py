@@ -12,7 +12,7 @@ from ef21.common.payload import Dense, Payload, Values
 from ef21.common.replica import Change
 from ef21.common.wire import broadcasts
 from ef21.common.wire import buffers as wire_buffers
-from ef21.server import buffers, step_sizes
+from ef21.server import normalization, step_sizes
 from ef21.server.records import Member
 from ef21.server.run import Run
 from ef21.server.updates import Updates
@@ -106,7 +106,8 @@ class Rounds:
         terms = (self._term(name, weight) for name, weight in weights.items())
         change = run.downlink.combine(terms, replica.estimate)
         replica.absorb(change)
-        sizes, decays = adopted.step_sizes, adopted.weight_decays
+        sizes = [size * normalization.ramp(run) for size in adopted.step_sizes]
+        decays = adopted.weight_decays
         step = replica.plan(broadcast.round, sizes, decays, carried=run.method.carries_step)
         replica.descend(step)
         if isinstance(run.downlink, CompressedDownlink):
@@ -117,7 +118,8 @@ class Rounds:
             broadcasts.encode_change(change, broadcast)
             broadcasts.encode_step(step, broadcast)
 
-        if merged := buffers.merge((weights[name], held[name].buffers) for name in weights):
+        offers = [(weights[name], held[name].buffers) for name in weights]
+        if merged := normalization.merge(run, offers):
             state.set_buffers(merged)
             broadcast.buffers.extend(wire_buffers.encode(merged))
         state.carried.scheduler_steps = adopted.scheduler_steps

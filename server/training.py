@@ -6,7 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from ef21.common.errors import Diverged, Error
-from ef21.server import step_sizes
+from ef21.server import normalization, step_sizes
 from ef21.server.actions import End, Send
 from ef21.server.balancer import Balancer
 from ef21.server.membership import Membership
@@ -219,6 +219,8 @@ class Training:
         joiners = self.membership.seat_ready()
         self.rounds.allowances = self._balancer.steer(held, now)
         self._broadcast(self.rounds.close(joiners, now), joiners, now)
+        if self.run.state.carried.statistics_round == self.run.round:
+            self._peers.warn(normalization.NOTICE)
 
     def _reseat(self, now: float) -> None:
         self._note_early_leavers()

@@ -13,6 +13,7 @@ from ef21.common.layout import Gradient, OnDemand
 from ef21.common.manifest import BUFFER, FROZEN, TRAINED, Manifest, digest
 from ef21.common.wire.spans import byte_view
 from ef21.v1.model_pb2 import TensorSpec
+from ef21.worker.normalization import BatchNorms
 
 log = logging.getLogger("ef21")
 
@@ -27,6 +28,8 @@ class Binding:
         if not group_of.keys() <= named.keys():
             raise InputError("a parameter in `params` is not part of the model")
         tables = {id(m.weight) for m in model.modules() if isinstance(m, _LOOKUP_TABLES)}
+        # A table that is tied to an output layer gets a gradient in every row.
+        tables -= {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear)}
         specs: list[TensorSpec] = []
         self.parameters: list[Tensor] = []
         self._thawable: dict[str, Tensor] = {}
@@ -38,6 +41,7 @@ class Binding:
             elif key in group_of:
                 self._thawable[spec.name] = tensor
             specs.append(spec)
+        self.batch_norms = BatchNorms(model, dict(zip(named, specs, strict=True)))
         self.manifest = Manifest(specs)
         _require_apart(named.values(), self.parameters)
         for spec, (_, tensor) in zip(specs, named.values(), strict=True):

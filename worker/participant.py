@@ -208,6 +208,7 @@ class Participant:
         """The replica has reached the point at which the master admitted this worker."""
         admission, pending = self._admission, self.pending
         self._seated = admission.seated
+        self.binding.batch_norms.follow(self.round, fixed=self.state.carried.statistics_round > 0)
         replies: list[Upstream] = []
         if not self._seated:
             replies.append(Upstream(ready=Ready(round=self.round)))
@@ -224,6 +225,7 @@ class Participant:
         if broadcast.buffers:
             names = (state.manifest.buffers[buffer.index].name for buffer in broadcast.buffers)
             self.binding.load({name: state.extras[name] for name in names})
+        self.binding.batch_norms.follow(self.round, fixed=self.state.carried.statistics_round > 0)
         if broadcast.HasField("step") and self.job.step.fade:
             state.replica.fade(self.method.state["estimate"])
         if broadcast.HasField("step") and self.id not in broadcast.absent:
@@ -249,6 +251,7 @@ class Participant:
 
     def _take_finish(self, finish: Finish) -> Iterable[Upstream]:
         self.finish, state = finish, self.state
+        self.binding.batch_norms.release()
         state.set_buffers(buffers.decode(finish.buffers, state.manifest))
         if not finish.stopped:
             self.binding.load(state.extras)

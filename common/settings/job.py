@@ -37,6 +37,8 @@ class StepSettings(Section):
 class ClusterSettings(Section):
     weights: Literal["equal", "samples"] = "equal"
     balance: bool = False
+    fix_batch_norm: bool = True
+    """Move to fixed, shared BatchNorm statistics if the sites' own differ."""
     deadline: float | None = Field(None, gt=0)
     """Seconds after which a round closes without its stragglers."""
     quorum: float = Field(0.5, gt=0, le=1)

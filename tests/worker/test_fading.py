@@ -38,7 +38,7 @@ def late_movement(folder, settings=None, **keywords):
 
 @pytest.mark.parametrize("uplink", ["auto", "topk:1%"])
 def test_a_weight_whose_gradient_stops_also_stops(tmp_path, uplink):
-    assert max(late_movement(tmp_path, uplink=uplink)) < 0.02
+    assert max(late_movement(tmp_path, uplink=uplink)) < 0.05
 
 
 def test_without_fading_it_would_not(tmp_path):

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65\x66\x32\x31/v1/model.proto\x12\x07\x65\x66\x32\x31.v1\"\xdf\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12&\n\x04role\x18\x05 \x01(\x0e\x32\x18.ef21.v1.TensorSpec.Role\x12\r\n\x05group\x18\x06 \x01(\r\x12\x11\n\tembedding\x18\x07 \x01(\x08\x12\x0e\n\x06\x64igest\x18\x08 \x01(\x0c\":\n\x04Role\x12\x10\n\x0cROLE_TRAINED\x10\x00\x12\x0f\n\x0bROLE_FROZEN\x10\x01\x12\x0f\n\x0bROLE_BUFFER\x10\x02\"/\n\x04Span\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x04\"%\n\x05Spans\x12\x1c\n\x05spans\x18\x01 \x03(\x0b\x32\r.ef21.v1.Span\"%\n\x06\x42uffer\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65\x66\x32\x31/v1/model.proto\x12\x07\x65\x66\x32\x31.v1\"\xf5\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12&\n\x04role\x18\x05 \x01(\x0e\x32\x18.ef21.v1.TensorSpec.Role\x12\r\n\x05group\x18\x06 \x01(\r\x12\x11\n\tembedding\x18\x07 \x01(\x08\x12\x0e\n\x06\x64igest\x18\x08 \x01(\x0c\x12\x14\n\x0cvariance_row\x18\t \x01(\r\":\n\x04Role\x12\x10\n\x0cROLE_TRAINED\x10\x00\x12\x0f\n\x0bROLE_FROZEN\x10\x01\x12\x0f\n\x0bROLE_BUFFER\x10\x02\"/\n\x04Span\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x04\"%\n\x05Spans\x12\x1c\n\x05spans\x18\x01 \x03(\x0b\x32\r.ef21.v1.Span\"%\n\x06\x42uffer\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ef21.v1.model_pb2', _global
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TENSORSPEC']._serialized_start=33
-  _globals['_TENSORSPEC']._serialized_end=256
-  _globals['_TENSORSPEC_ROLE']._serialized_start=198
-  _globals['_TENSORSPEC_ROLE']._serialized_end=256
-  _globals['_SPAN']._serialized_start=258
-  _globals['_SPAN']._serialized_end=305
-  _globals['_SPANS']._serialized_start=307
-  _globals['_SPANS']._serialized_end=344
-  _globals['_BUFFER']._serialized_start=346
-  _globals['_BUFFER']._serialized_end=383
+  _globals['_TENSORSPEC']._serialized_end=278
+  _globals['_TENSORSPEC_ROLE']._serialized_start=220
+  _globals['_TENSORSPEC_ROLE']._serialized_end=278
+  _globals['_SPAN']._serialized_start=280
+  _globals['_SPAN']._serialized_end=327
+  _globals['_SPANS']._serialized_start=329
+  _globals['_SPANS']._serialized_end=366
+  _globals['_BUFFER']._serialized_start=368
+  _globals['_BUFFER']._serialized_end=405
 # @@protoc_insertion_point(module_scope)

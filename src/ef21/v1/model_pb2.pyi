@@ -52,6 +52,7 @@ class TensorSpec(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     EMBEDDING_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    VARIANCE_ROW_FIELD_NUMBER: builtins.int
     name: builtins.str
     dtype: builtins.str
     """torch's name for it, such as `bfloat16`."""
@@ -61,6 +62,8 @@ class TensorSpec(google.protobuf.message.Message):
     embedding: builtins.bool
     digest: builtins.bytes
     """The first 16 bytes of the SHA-256 of the tensor's bytes, as float32 if it is trained."""
+    variance_row: builtins.int
+    """For a BatchNorm layer's running mean, the row of its running variance. Otherwise 0."""
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Other names of the same tensor, for tied weights."""
@@ -78,8 +81,9 @@ class TensorSpec(google.protobuf.message.Message):
         group: builtins.int = ...,
         embedding: builtins.bool = ...,
         digest: builtins.bytes = ...,
+        variance_row: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "digest", b"digest", "dtype", b"dtype", "embedding", b"embedding", "group", b"group", "name", b"name", "role", b"role", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "digest", b"digest", "dtype", b"dtype", "embedding", b"embedding", "group", b"group", "name", b"name", "role", b"role", "shape", b"shape", "variance_row", b"variance_row"]) -> None: ...
 
 global___TensorSpec = TensorSpec
 

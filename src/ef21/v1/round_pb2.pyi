@@ -284,13 +284,19 @@ class Carried(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SCHEDULER_STEPS_FIELD_NUMBER: builtins.int
+    STATISTICS_ROUND_FIELD_NUMBER: builtins.int
     scheduler_steps: builtins.int
     """The `scheduler_steps` of the update whose step sizes were last adopted."""
+    statistics_round: builtins.int
+    """The round that fixed the BatchNorm statistics, or 0. From then on a worker normalizes with
+    the shared ones, and leaves them as they are.
+    """
     def __init__(
         self,
         *,
         scheduler_steps: builtins.int = ...,
+        statistics_round: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["scheduler_steps", b"scheduler_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["scheduler_steps", b"scheduler_steps", "statistics_round", b"statistics_round"]) -> None: ...
 
 global___Carried = Carried
