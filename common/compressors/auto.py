@@ -1,58 +1,78 @@
-"""The default: a compressor for each tensor, chosen from the model's shapes alone."""
+"""The default: a compressor for each tensor, with rank spent where the error is."""
 
 import math
 from dataclasses import replace
 
+from torch import Tensor
+
 from ef21.common.compressors.base import Residual, Setup
 from ef21.common.compressors.lowrank import Factorizer, matrix_shape, useful_rank
+from ef21.common.compressors.ranks import RankBudget
 from ef21.common.compressors.topk import TopK
 from ef21.common.layout import Layout, Slot
 from ef21.common.payload import Part, Payload
 
-_BASE_RANK = 4
-_ADAPTIVE_RANK = 16
+_BASE_RANK = 4.5
+_ADAPTIVE_RANK = 28
 """An Adam-like step gives weak directions as much weight as strong ones, so it needs more."""
 _BASE_WIDTH = 256
 """Beyond this many rows and columns, the rank grows with the square root of the shorter side."""
+_MOST_GROWTH = 3
+"""How many times its usual rank a matrix may get from the others."""
 _SMALL = 1024
 """A tensor of at most this many entries goes dense."""
+_SMALL_TABLE = 1 << 14
 _LARGE_VECTOR = 1 << 16
 _DENSITY = "2%"
 
 
-def _is_sparsified(slot: Slot, *, linear: bool) -> bool:
-    if linear:
-        return slot.size > _SMALL
-    return slot.size > _LARGE_VECTOR and not useful_rank(slot)
+def _usual_rank(slot: Slot, *, adaptive_step: bool) -> float:
+    growth = math.sqrt(max(min(matrix_shape(slot)) / _BASE_WIDTH, 1))
+    return min((_ADAPTIVE_RANK if adaptive_step else _BASE_RANK) * growth, useful_rank(slot))
 
 
-def _rank(slot: Slot, *, adaptive_step: bool) -> int:
-    """0 stands for dense."""
+def _choose(slot: Slot, *, linear: bool, adaptive_step: bool) -> float | str:
+    """A rank, 0 for dense, or Top-K's argument."""
     if slot.size <= _SMALL:
         return 0
-    growth = math.sqrt(max(min(matrix_shape(slot)) / _BASE_WIDTH, 1))
-    rank = round((_ADAPTIVE_RANK if adaptive_step else _BASE_RANK) * growth)
-    return min(rank, useful_rank(slot))
+    rank = _usual_rank(slot, adaptive_step=adaptive_step)
+    if slot.embedding and adaptive_step:
+        # Factors pay for every row, and Top-K for the rows in use, up to about the same bytes.
+        count = max(round(max(rank, 1) * sum(matrix_shape(slot)) / 2), _SMALL_TABLE // 4)
+        return str(count) if slot.size > _SMALL_TABLE else 0
+    return _DENSITY if linear or (not rank and slot.size > _LARGE_VECTOR) else rank
 
 
 class Auto(Factorizer):
-    """Low rank for a network's matrices, Top-K for a linear model's, and small tensors dense."""
+    """Low rank for a network's matrices, Top-K for a linear model's, and small tensors dense.
+
+    An Adam-like step rescales each weight, so errors in different tensors cannot be compared, and
+    the ranks stay fixed. It also magnifies the noise that a single power step keeps feeding to a
+    row with no gradient, which a second one lets die out.
+    """
 
     def __init__(self, setup: Setup) -> None:
         setup.refuse_argument()
-        slots = setup.layout.slots
-        shapes = [matrix_shape(slot) for slot in slots if min(matrix_shape(slot)) > 1]
-        linear = len(shapes) <= 1
-        ranks: dict[int, int] = {}
-        self._sparsifiers: dict[int, TopK] = {}
+        slots, adaptive = setup.layout.slots, setup.adaptive_step
+        linear = sum(min(matrix_shape(slot)) > 1 for slot in slots) <= 1
         bits = setup.value_bits or self.default_value_bits
+        self._sparsifiers: dict[int, TopK] = {}
+        usual: dict[int, float] = {}
         for index, slot in enumerate(slots):
-            if _is_sparsified(slot, linear=linear):
-                alone = Setup(Layout.of_shapes([slot.shape]), _DENSITY, bits)
-                self._sparsifiers[index] = TopK(alone)
+            choice = _choose(slot, linear=linear, adaptive_step=adaptive)
+            if isinstance(choice, str):
+                self._sparsifiers[index] = TopK(Setup(Layout.of_shapes([slot.shape]), choice, bits))
             else:
-                ranks[index] = _rank(slot, adaptive_step=setup.adaptive_step)
-        super().__init__(setup, ranks)
+                usual[index] = choice
+        growth = 1 if adaptive else _MOST_GROWTH
+        most = {i: min(round(growth * rank), useful_rank(slots[i])) for i, rank in usual.items()}
+        super().__init__(setup, most, power_steps=2 if adaptive else 1)
+        self._budget = None
+        if not adaptive and (factored := [i for i in usual if most[i]]):
+            costs = [sum(matrix_shape(slots[i])) for i in factored]
+            self._budget = RankBudget(
+                costs, [usual[i] for i in factored], [most[i] for i in factored]
+            )
 
     def compress(self, residual: Residual) -> Payload:
         parts: list[Part] = []
@@ -66,4 +86,18 @@ class Auto(Factorizer):
                 residual.eta,
             )
             parts += [replace(part, offset=slot.offset) for part in sparsifier.compress(alone)]
-        return (*parts, *super().compress(residual))
+        parts += super().compress(residual)
+        if self._budget:
+            self._budget.observe(self._in_use())
+        return tuple(parts)
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | (self._budget.state() if self._budget else {})
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        super().load_state(state)
+        if self._budget:
+            self._budget.load_state(state)
+
+    def _ranks(self) -> list[int]:
+        return self._budget.ranks if self._budget else super()._ranks()

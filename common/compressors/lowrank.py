@@ -1,6 +1,7 @@
 """Low rank: one warm-started power step on each tensor, with both factors quantized."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -34,6 +35,11 @@ def useful_rank(slot: Slot) -> int:
     return min(slot.size // (2 * sum(matrix_shape(slot))), MAX_RANK)
 
 
+def _orthonormalize(each: Iterable[NDArray[np.float32]]) -> None:
+    if not all(map(factors.orthonormalize, each)):
+        toolkit.diverged()
+
+
 class Factorizer(Compressor):
     """Sends the slots in `ranks`, by index: as factors, or dense where the rank is 0.
 
@@ -43,8 +49,9 @@ class Factorizer(Compressor):
 
     default_value_bits = 4
 
-    def __init__(self, setup: Setup, ranks: dict[int, int]) -> None:
+    def __init__(self, setup: Setup, ranks: dict[int, int], power_steps: int = 1) -> None:
         super().__init__(setup)
+        self._power_steps = power_steps
         self._matrices: list[Matrix] = []
         self._dense: list[Span] = []
         for index, rank in ranks.items():
@@ -62,7 +69,7 @@ class Factorizer(Compressor):
 
     def compress(self, residual: Residual) -> Payload:
         backend = kernels.backend_for(residual.target)
-        matrices = self._matrices if self.share == 1 else list(map(self._narrow, self._matrices))
+        matrices = self._in_use()
         parts: list[Part] = []
         for span, numbers in zip(self._dense, backend.read(residual, self._dense), strict=True):
             parts += toolkit.dense_payload(numbers, self.value_bits, span.start)
@@ -71,20 +78,29 @@ class Factorizer(Compressor):
             factors.refresh(matrix.right, self._noise_seed)
         backend.multiply(residual, matrices)
         residual.gradient = None
+        for _ in range(self._power_steps - 1):
+            _orthonormalize(matrix.left for matrix in matrices)
+            backend.multiply_transposed(residual, matrices)
+            _orthonormalize(matrix.right for matrix in matrices)
+            backend.multiply(residual, matrices)
+        _orthonormalize(matrix.left for matrix in matrices)
         lefts = [self._settle_left(matrix.left) for matrix in matrices]
         backend.multiply_transposed(residual, matrices)
         for matrix, left in zip(matrices, lefts, strict=True):
             parts += self._settle_right(matrix, left)
         return tuple(parts)
 
-    def _narrow(self, matrix: Matrix) -> Matrix:
-        rank = shared_out(len(matrix.left), self.share)
-        return Matrix(matrix.span, matrix.left[:rank], matrix.right[:rank])
+    def _ranks(self) -> list[int]:
+        """How many of each matrix's directions to send, before `share` applies."""
+        return [len(matrix.left) for matrix in self._matrices]
+
+    def _in_use(self) -> list[Matrix]:
+        ranks = (shared_out(rank, self.share) for rank in self._ranks())
+        pairs = zip(self._matrices, ranks, strict=True)
+        return [Matrix(span, left[:rank], right[:rank]) for (span, left, right), rank in pairs]
 
     def _settle_left(self, left: NDArray[np.float32]) -> Values:
         """Leave in `left` the numbers that the receiver will see."""
-        if not factors.orthonormalize(left):
-            toolkit.diverged()
         values = toolkit.quantize(left, self.value_bits)
         np.multiply(values.codes, np.float32(values.scale), out=left.reshape(-1))
         return values
