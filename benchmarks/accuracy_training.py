@@ -1,0 +1,101 @@
+"""Two ways to train the same sites: ef21 on a real cluster, and torch's dense optimizers."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+import ef21
+from ef21.common import schedules
+from ef21.common.net.address import Address
+from ef21.common.run_folder import RunFolder
+from ef21.common.settings.choices import Choices
+from ef21.common.settings.resolve import resolve
+from ef21.common.summary import Summary
+from ef21.server.actions import Notice
+from ef21.server.master import Master
+
+
+class Site(Protocol):
+    model: nn.Module
+
+    def batch(self, done: int, size: int, /) -> tuple[Tensor, Tensor]: ...
+
+    def loss(self, inputs: Tensor, labels: Tensor, /) -> Tensor: ...
+
+
+def train_dense(sites: Sequence[Site], settings: Choices, *, bfloat16: bool) -> None:
+    """Train the first site's model on all sites' batches, with momentum SGD or AdamW.
+
+    The step size has ef21's meaning, so SGD's learning rate is η times it.
+    """
+    job, first = resolve(settings, built_in=False), sites[0]
+    step, eta, parameters = job.step, job.method.eta, list(first.model.parameters())
+    optimizer: torch.optim.Optimizer
+    if step.rule == "adamw":
+        betas = (1 - eta, step.beta)
+        optimizer = torch.optim.AdamW(parameters, step.size, betas, weight_decay=0, fused=True)
+    else:
+        optimizer = torch.optim.SGD(parameters, eta * step.size, momentum=1 - eta, fused=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: schedules.step_factor(step, done, job.rounds)
+    )
+    for done in range(settings["rounds"]):
+        optimizer.zero_grad()
+        for site in sites:
+            _backward(first, site.batch(done, job.task.batch), bfloat16, 1 / len(sites))
+        optimizer.step()
+        scheduler.step()
+
+
+def train_cluster(sites: Sequence[Site], settings: Choices, *, bfloat16: bool) -> Summary:
+    """Each site is a thread with its own `ef21.Optimizer`, and its own TLS socket on loopback."""
+
+    def work(index: int, keywords: dict[str, Any]) -> None:
+        site = sites[index]
+        with ef21.Optimizer(site.model, index=index, **keywords) as optimizer:
+            for batch in optimizer.batches(_batches(site, optimizer.job.task.batch)):
+                optimizer.zero_grad()
+                _backward(site, batch, bfloat16)
+                optimizer.step()
+
+    async def serve(folder: RunFolder) -> Summary:
+        master = Master(settings | {"workers": len(sites)}, folder, _Warnings())
+        address = await master.listen(Address("127.0.0.1", 0))
+        keywords = {"server": str(address), "token": master.identity.token.reveal(), "wait": 5}
+        loop = asyncio.get_running_loop()
+        workers = [loop.run_in_executor(pool, work, index, keywords) for index in range(len(sites))]
+        (summary, error), *_ = await asyncio.gather(master.run(), *workers)
+        if error:
+            raise error
+        return summary
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(sites)) as pool:
+        return asyncio.run(serve(RunFolder.claim(Path(folder))))
+
+
+class _Warnings:
+    def notice(self, notice: Notice) -> None:
+        if notice.warning:
+            print(f"  The master warns: {notice.text}", flush=True)
+
+    def progress(self, summary: Summary) -> None:
+        pass
+
+
+def _batches(site: Site, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    return (site.batch(done, size) for done in count())
+
+
+def _backward(
+    site: Site, batch: tuple[Tensor, Tensor], bfloat16: bool, weight: float = 1.0
+) -> None:
+    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        loss = site.loss(*batch)
+    torch.autograd.backward(weight * loss)
