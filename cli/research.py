@@ -32,7 +32,7 @@ class Axis(StrEnum):
 
 MetricOption = Annotated[
     Metric | None,
-    typer.Option(help="What to tune for. The default is grad_norm_sq, or a network's objective."),
+    typer.Option(help="What to tune. The default is objective, or grad_norm_sq without data."),
 ]
 Etas = Annotated[
     list[float] | None, typer.Option("--eta", metavar="η", help="Also try this η. Repeatable.")

@@ -10,6 +10,7 @@ from ef21.common.errors import Diverged, InputError
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import amend
 from ef21.lab.problems import Problem
+from ef21.lab.problems.synthetic import Synthetic
 from ef21.lab.simulator.simulation import Point, Simulation, Watch, unwatched
 
 EXPONENTS = range(-20, 21)
@@ -50,8 +51,8 @@ class Trial:
 
 
 def default_metric(problem: Problem) -> str:
-    """The paper's ‖∇f‖², except for a network, whose gradient is also small where it is dead."""
-    return "grad_norm_sq" if problem.closed_form else "objective"
+    """f, wherever ‖∇f‖² is also small at a bad model: a dead network, or saturated weights."""
+    return "grad_norm_sq" if isinstance(problem, Synthetic) else "objective"
 
 
 def attempt(
@@ -105,10 +106,11 @@ def search(
 def _next_exponent(tried: dict[int, Trial], start: int, *, exhaustive: bool) -> int | None:
     if not tried:
         return start
-    best = min(tried, key=lambda exponent: tried[exponent].cost)
-    # Scores say little while every run ends above where it began, so keep going down.
-    if all(trial.overshot for trial in tried.values()) and min(tried) > EXPONENTS[0]:
+    sound = [exponent for exponent, trial in tried.items() if not trial.overshot]
+    if not sound and min(tried) > EXPONENTS[0]:
         return min(tried) - 1
-    reach = len(EXPONENTS) if exhaustive else _PATIENCE
-    untried = [k for k in EXPONENTS if k not in tried and abs(k - best) <= reach]
-    return min(untried, key=lambda exponent: abs(exponent - best), default=None)
+    # Runs that end above their start score erratically, so one of them cannot end the search.
+    leaders = [min(group, key=lambda k: tried[k].cost) for group in (list(tried), sound) if group]
+    distances = {k: min(abs(k - best) for best in leaders) for k in EXPONENTS if k not in tried}
+    near = [k for k, distance in distances.items() if exhaustive or distance <= _PATIENCE]
+    return min(near, key=distances.__getitem__, default=None)

@@ -52,6 +52,9 @@ def _panels(
 
 def _divergence(title: str, schedule: Choices) -> Experiment:
     alone = [_curve(method) for method in ("ef21-sgd", "ef21-sgdm", "ef21-sgd-ideal")]
+    # The paper does not state its start. Theorem 3 asks for B_init = σ²/(L·f(x⁰)).
+    settled = {"method.name": "ef21-sgdm", "task.init_batch": 20_000}
+    alone.append(Curve("EF21-SGDM, B_init = 20,000", settled))
     crowds = [
         Curve(f"EF21-SGD, n = {workers:,}", {"method.name": "ef21-sgd", "workers": workers})
         for workers in (50, 500, 5000, 10_000)

@@ -80,7 +80,7 @@ def test_compare_gives_every_method_the_same_bytes(ef21, tmp_path):
 def test_reproduce_writes_a_plot_and_its_numbers(ef21, tmp_path):
     ef21("reproduce 4 --quick --seeds 2 --set rounds=10 --out .")
     rows = final_rows(tmp_path / "figure-4.csv", "panel", "curve", "seed")
-    assert len(rows) == 7 * 2
+    assert len(rows) == 8 * 2
     assert {row["round"] for row in rows.values()} == {"10"}
     assert imread(tmp_path / "figure-4.png").std() > 0.05
 

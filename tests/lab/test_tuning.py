@@ -46,6 +46,18 @@ def test_a_plateau_above_the_start_does_not_end_the_search():
     assert tuning.search(job_with(step_size=4.0), run)[0].job.step.size == 2**-6
 
 
+def test_a_lucky_score_above_the_start_does_not_end_the_search():
+    run = landscape(lambda k, _: {5: 10, 4: 50, 3: 40, 2: 1}.get(k, 60))
+
+    def lucky_at_32(job):
+        trial = run(job)
+        if job.step.size >= 32:
+            trial.curve[-1].metrics["objective"] = 200.0
+        return trial
+
+    assert tuning.search(job_with(step_size=32.0), lucky_at_32)[0].job.step.size == 4
+
+
 def test_eta_is_searched_only_where_it_has_an_effect():
     run = landscape(lambda k, eta: abs(k) + abs(eta - 0.01))
     assert tuning.search(job_with(), run, etas=[1, 0.01])[0].job.method.eta == 0.01
