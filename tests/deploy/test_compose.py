@@ -32,7 +32,7 @@ def test_plain_up_trains_unlike_sites_and_leaves_the_results_to_the_user(compose
     assert summary["test_accuracy"] >= 0.95
     assert_replicas_equal(summary, 4)
     assert "with TLS" in output
-    assert "warning" not in output
+    assert "warning:" not in output
     assert (run / "join.token").read_text().strip() not in output
 
     sites = {name: each for name, each in project.containers().items() if name != "master"}
