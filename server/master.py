@@ -122,6 +122,8 @@ class Master:
                     limit = self.coordinator.message_limit(connection)
                     if assembled := assembler.feed(frame, limit):
                         self._take(connection, stream, *assembled)
+                        # Or each stream would hold its last update until its next frame.
+                        del assembled
                 except Error as error:
                     self._perform(self.coordinator.reject(connection, error, time.monotonic()))
         except grpc.aio.BaseError:
