@@ -83,11 +83,16 @@ class Binding:
                     f"{name} was frozen when the optimizer was made, and now has a gradient; "
                     "leave it trainable, in a parameter group whose lr starts at 0"
                 )
-        if not all(p.grad is None or self._is_flat(p.grad) for p in self.parameters):
-            if inverse_scale == 1:
+        pieces = []
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is None:
+                pieces.append(self._piece(parameter))
+            elif self._is_flat(gradient):
+                pieces.append(_flattened(gradient))
+            elif inverse_scale == 1:
                 return OnDemand(self.parameters, self._piece)
-            return OnDemand(self.parameters, lambda p: self._piece(p) * inverse_scale)
-        pieces = [self._piece(parameter) for parameter in self.parameters]
+            else:
+                return OnDemand(self.parameters, lambda p: self._piece(p) * inverse_scale)
         return pieces if inverse_scale == 1 else [piece.mul_(inverse_scale) for piece in pieces]
 
     def tensor(self, name: str) -> Tensor:
@@ -150,7 +155,7 @@ class Binding:
             return self._zeros[: parameter.numel()]
         if not self._is_flat(gradient):
             gradient = gradient.to_dense().to(self.x.device, torch.float32).contiguous()
-        return gradient.detach().view(-1)
+        return _flattened(gradient)
 
     def _is_flat(self, tensor: Tensor) -> bool:
         """Whether it is laid out as its part of x is."""
@@ -159,6 +164,11 @@ class Binding:
 
 
 _LOOKUP_TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+
+def _flattened(gradient: Tensor) -> Tensor:
+    gradient = gradient.detach() if gradient.requires_grad else gradient
+    return gradient if gradient.ndim == 1 else gradient.view(-1)
 
 
 def _by_identity(model: nn.Module) -> dict[int, tuple[list[str], Tensor]]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ef21.common.errors import Error, InputError, RunEnded
 from ef21.common.methods.base import Observation
 from ef21.common.settings.job import Job
-from ef21.worker import gradients, open_sessions, proposals, state_dicts
+from ef21.worker import gradients, open_sessions, proposals, state_dicts, step_hooks
 from ef21.worker.binding import Binding
 from ef21.worker.keywords import Keywords, open_link
 from ef21.worker.link import Link
@@ -89,13 +89,15 @@ class Optimizer(torch.optim.Optimizer):
     def name(self) -> str:
         return self._link.hello.name
 
+    @step_hooks.on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Play one round, after which the model holds the shared x.
 
         A batch whose gradient is not finite is skipped, and the round goes ahead without it.
         """
         participant = self._session.participant
-        participant.binding.notice_edits(first_round=not self.round)
+        done, job = participant.round, self._session.job
+        participant.binding.notice_edits(first_round=not done)
         previous = self._previous.gradient(closure) if self._previous else None
         loss = None
         if closure is not None:
@@ -106,7 +108,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._previous and previous is None:
             gradient = None
 
-        done, job, carried = self.round, self.job, participant.state.carried
+        carried = participant.state.carried
         self._schedulers.before_round(done, carried.scheduler_steps)
         groups = self.param_groups[: participant.state.manifest.groups]
         proposal = proposals.propose(groups, job, done)
@@ -170,7 +172,13 @@ class Optimizer(torch.optim.Optimizer):
         _add_param_group(self, param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        _zero_grad(self, set_to_none)
+        if not set_to_none:
+            _zero_grad(self, set_to_none)
+            return
+        # torch's own spends several times as long on its profiler label as on this loop.
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the groups and the momentum. The weights and g_i are the run's, and stay."""

@@ -23,7 +23,8 @@ class Schedulers:
 
     @property
     def steps(self) -> int:
-        return max(map(_steps, self._outermost()), default=0)
+        schedulers = self._outermost()
+        return max(map(_steps, schedulers)) if schedulers else 0
 
     def before_round(self, done: int, shared_steps: int) -> None:
         if done != self._due_round:
@@ -65,7 +66,8 @@ class Schedulers:
 
 
 def _family(kind: type) -> list[type]:
-    return [kind, *(heir for child in kind.__subclasses__() for heir in _family(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(heir for child in children for heir in _family(child))]
 
 
 def _unwrapped(optimizer: Any) -> Any:

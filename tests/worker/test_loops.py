@@ -24,6 +24,7 @@ from own_loops import (
     twins,
 )
 from torch import nn
+from torch.optim import optimizer as torch_optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ef21
@@ -47,6 +48,28 @@ def test_accumulated_and_clipped_gradients_move_x_as_in_torch(tmp_path):
     fit(reference := build(mlp), torch.optim.SGD(reference.parameters(), 0.05, 0.9))
     assert cluster.summary["rounds"] == 5
     assert_same_weights(models[0], reference)
+
+
+def test_step_hooks_and_the_profiler_see_each_step_once(tmp_path):
+    def loop(model, _, join):
+        calls = []
+        with join(lr=0.1) as optimizer:
+            registrars = [
+                optimizer.register_step_pre_hook,
+                optimizer.register_step_post_hook,
+                torch_optimizer.register_optimizer_step_pre_hook,
+                torch_optimizer.register_optimizer_step_post_hook,
+            ]
+            for register in registrars:
+                with register(lambda seen, *_: calls.append(seen.round)):
+                    optimizer.step()
+            with torch.autograd.profiler.profile() as profile:
+                optimizer.step()
+        assert calls == [0, 2, 2, 4]
+        names = [event.name for event in profile.function_events]
+        assert names.count("Optimizer.step#Optimizer.step") == 1
+
+    assert train_and_check(tmp_path, [build(mlp)], loop).summary["rounds"] == 5
 
 
 def test_autocast_around_the_whole_step_leaves_the_replicas_equal(tmp_path):
