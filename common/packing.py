@@ -12,6 +12,8 @@ PART_BYTES = 16
 
 MAX_CODE = 32767
 
+_PADDINGS = [bytes(8 * rice.SPARE_WORDS + odd) for odd in range(8)]
+
 
 def packed_size(payload: Payload) -> int:
     """The bytes of values and indices, plus `PART_BYTES` for each part."""
@@ -28,27 +30,25 @@ def pack(part: Part) -> Packed:
         return part.packed
     floor, codes, gaps = 0, b"", b""
     numbers = part.values.codes
-    if numbers.dtype != np.float32 and len(numbers):
+    if numbers.itemsize < 4 and len(numbers):
         symbols = np.empty(len(numbers), np.uint32)
-        floor = rice.fold_codes(numbers.astype(np.int16, casting="safe", copy=False), symbols)
+        floor = rice.fold_codes(numbers, symbols)
         codes = _write(symbols)
     if isinstance(part, Sparse) and len(part.indices):
         symbols = np.empty(len(part.indices), np.uint32)
         rice.fold_indices(part.indices, symbols)
         gaps = _write(symbols)
-    return remember(part, Packed(floor, codes, gaps))
-
-
-def remember(part: Part, packed: Packed) -> Packed:
-    object.__setattr__(part, "packed", packed)
-    return packed
+    part.packed = Packed(floor, codes, gaps)
+    return part.packed
 
 
 def unpack_codes(stream: bytes, count: int, floor: int) -> tuple[NDArray[np.int16], int]:
     """The codes, and their largest magnitude."""
-    symbols = _read(stream, count, "values")
+    padded = _padded(stream, count, "values")
     codes = np.empty(count, np.int16)
-    peak = rice.unfold_codes(symbols, floor, codes)
+    peak = rice.read_codes(padded, len(stream), floor, np.empty(count, np.uint32), codes)
+    if peak == rice.BROKEN:
+        raise misfit(stream, count, "values")
     if peak > MAX_CODE:
         raise ProtocolError(f"a vector holds the code {peak}, and the limit is {MAX_CODE}")
     return codes, peak
@@ -56,10 +56,18 @@ def unpack_codes(stream: bytes, count: int, floor: int) -> tuple[NDArray[np.int1
 
 def unpack_indices(stream: bytes, count: int, room: int) -> NDArray[np.uint32]:
     """Increasing indices, all below `room`."""
-    indices = _read(stream, count, "indices")
-    if rice.unfold_indices(indices) >= room:
+    padded = _padded(stream, count, "indices")
+    indices = np.empty(count, np.uint32)
+    last = rice.read_indices(padded, len(stream), indices)
+    if last == rice.BROKEN:
+        raise misfit(stream, count, "indices")
+    if last >= room:
         raise ProtocolError("a vector holds an index past the end of the model")
     return indices
+
+
+def misfit(data: bytes, count: int, content: str) -> ProtocolError:
+    return ProtocolError(f"a vector's {len(data)} bytes of {content} do not hold {count} of them")
 
 
 def _most_bytes(count: int) -> int:
@@ -67,16 +75,12 @@ def _most_bytes(count: int) -> int:
 
 
 def _write(symbols: rice.Symbols) -> bytes:
-    words = np.zeros(_most_bytes(len(symbols)) // 8 + 1 + rice.SPARE_WORDS, np.uint64)
-    length = rice.write(symbols, words)
-    return words.data.cast("B")[:length].tobytes()
+    stream = np.zeros(8 * (_most_bytes(len(symbols)) // 8 + 1 + rice.SPARE_WORDS), np.uint8)
+    return stream[: rice.write(symbols, stream)].tobytes()
 
 
-def _read(stream: bytes, count: int, content: str) -> rice.Symbols:
+def _padded(stream: bytes, count: int, content: str) -> bytes:
     # Each block takes a bit at least, so a short message cannot claim a large allocation.
-    if count <= 8 * rice.BLOCK * len(stream) and len(stream) <= _most_bytes(count):
-        words = np.frombuffer(stream + bytes(8 * rice.SPARE_WORDS + -len(stream) % 8), np.uint64)
-        symbols = np.empty(count, np.uint32)
-        if rice.read(words, len(stream), symbols):
-            return symbols
-    raise ProtocolError(f"a vector's {len(stream)} bytes of {content} do not hold {count} of them")
+    if count > 8 * rice.BLOCK * len(stream) or len(stream) > _most_bytes(count):
+        raise misfit(stream, count, content)
+    return stream + _PADDINGS[-len(stream) % 8]

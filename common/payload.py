@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 MAX_RANK = 256
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Values:
     """The numbers float32(code) · scale."""
 
@@ -23,7 +23,7 @@ class Values:
     """Representable in float32."""
 
     def floats(self) -> NDArray[np.float32]:
-        return np.multiply(self.codes, np.float32(self.scale), dtype=np.float32)
+        return self.codes.astype(np.float32) * np.float32(self.scale)
 
 
 class Packed(NamedTuple):
@@ -34,13 +34,13 @@ class Packed(NamedTuple):
     gaps: bytes
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class _Part:
     packed: Packed | None = field(default=None, init=False, repr=False)
     """Filled once, so that measuring, sending and relaying a part code it at most once."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Sparse(_Part):
     """`values` at offset + `indices`, and zero elsewhere."""
 
@@ -50,7 +50,7 @@ class Sparse(_Part):
     values: Values
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Dense(_Part):
     """`values` from `offset` on."""
 
@@ -58,7 +58,7 @@ class Dense(_Part):
     values: Values
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Factors(_Part):
     """The row-major matrix scale · Σₖ leftₖ·rightₖᵀ from `offset` on, summed in order of k."""
 
@@ -71,11 +71,6 @@ class Factors(_Part):
     @property
     def rank(self) -> int:
         return len(self.values.codes) // (self.rows + self.columns)
-
-    def matrices(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """The codes as rank × rows and rank × columns."""
-        codes, cut = self.values.codes.astype(np.float32), self.rank * self.rows
-        return codes[:cut].reshape(-1, self.rows), codes[cut:].reshape(-1, self.columns)
 
 
 Part: TypeAlias = Sparse | Dense | Factors

@@ -1,5 +1,6 @@
 """Low rank: one warm-started power step on each tensor, with both factors quantized."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -20,8 +21,6 @@ from ef21.common.layout import Slot
 from ef21.common.payload import MAX_RANK, Factors, Part, Payload, Values
 
 _SEED_STRIDE = 0x2545F491
-_SPARE_BITS = 16
-"""A receiver refuses factors whose product could overflow, judging by their largest codes."""
 
 
 def matrix_shape(slot: Slot) -> tuple[int, int]:
@@ -38,6 +37,10 @@ def useful_rank(slot: Slot) -> int:
 def _orthonormalize(each: Iterable[NDArray[np.float32]]) -> None:
     if not all(map(factors.orthonormalize, each)):
         toolkit.diverged()
+
+
+def _finite(step: float) -> float:
+    return toolkit.diverged() if math.isnan(step) else step
 
 
 class Factorizer(Compressor):
@@ -64,6 +67,8 @@ class Factorizer(Compressor):
                     Span(start, min(start + BLOCK, slot.end), index, start - slot.offset)
                     for start in range(slot.offset, slot.end, BLOCK)
                 ]
+        self._cut: list[Matrix] = []
+        self._cut_for: tuple[list[int], float] | None = None
         self._gram = np.empty((max(ranks.values(), default=0),) * 2)
         self._noise_seed = int(np.random.default_rng(setup.seed % (1 << 63)).integers(1 << 32))
 
@@ -83,8 +88,7 @@ class Factorizer(Compressor):
             backend.multiply_transposed(residual, matrices)
             _orthonormalize(matrix.right for matrix in matrices)
             backend.multiply(residual, matrices)
-        _orthonormalize(matrix.left for matrix in matrices)
-        lefts = [self._settle_left(matrix.left) for matrix in matrices]
+        lefts = [self._settle_left(matrix) for matrix in matrices]
         backend.multiply_transposed(residual, matrices)
         for matrix, left in zip(matrices, lefts, strict=True):
             parts += self._settle_right(matrix, left)
@@ -95,25 +99,24 @@ class Factorizer(Compressor):
         return [len(matrix.left) for matrix in self._matrices]
 
     def _in_use(self) -> list[Matrix]:
-        ranks = (shared_out(rank, self.share) for rank in self._ranks())
-        pairs = zip(self._matrices, ranks, strict=True)
-        return [Matrix(span, left[:rank], right[:rank]) for (span, left, right), rank in pairs]
+        if (wanted := (self._ranks(), self.share)) != self._cut_for:
+            ranks = (shared_out(rank, self.share) for rank in wanted[0])
+            pairs = zip(self._matrices, ranks, strict=True)
+            self._cut = [Matrix(m.span, m.left[:rank], m.right[:rank]) for m, rank in pairs]
+            self._cut_for = wanted
+        return self._cut
 
-    def _settle_left(self, left: NDArray[np.float32]) -> Values:
-        """Leave in `left` the numbers that the receiver will see."""
-        values = toolkit.quantize(left, self.value_bits)
-        np.multiply(values.codes, np.float32(values.scale), out=left.reshape(-1))
-        return values
+    def _settle_left(self, matrix: Matrix) -> Values:
+        """The left factor's step, and its codes with room for the right one's."""
+        _, left, right = matrix
+        codes = np.empty(left.size + right.size, np.float32 if self.value_bits == 32 else np.int16)
+        return Values(codes, _finite(factors.settle_left(left, self.value_bits, codes)))
 
-    def _settle_right(self, matrix: Matrix, left: Values) -> Payload:
-        factors.fit(matrix.left, matrix.right, self._gram)
-        toolkit.require_finite(matrix.right.reshape(-1), spare_bits=_SPARE_BITS)
-        right = toolkit.quantize(matrix.right, self.value_bits)
-        scale = float(np.float32(left.scale * right.scale))
-        if not scale or (self.value_bits == 32 and not right.codes.any()):
-            return ()
-        values = Values(np.concatenate((left.codes, right.codes)), scale)
-        return (Factors(matrix.span.start, matrix.left.shape[1], matrix.right.shape[1], values),)
+    def _settle_right(self, matrix: Matrix, begun: Values) -> Payload:
+        span, left, right = matrix
+        step = _finite(factors.settle_right(left, right, self._gram, self.value_bits, begun.codes))
+        values = Values(begun.codes, float(np.float32(begun.scale * step)))
+        return (Factors(span.start, left.shape[1], right.shape[1], values),) if values.scale else ()
 
     def state(self) -> dict[str, Tensor]:
         starts = {f"start.{m.span.piece}": torch.from_numpy(m.right.copy()) for m in self._matrices}

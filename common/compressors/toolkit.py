@@ -19,9 +19,8 @@ def diverged() -> NoReturn:
     raise Diverged("training diverged: an update holds infinity or NaN; try a smaller step size")
 
 
-def require_finite(numbers: NDArray[np.float32], *, spare_bits: int = 0) -> None:
-    """Raise `Diverged` unless the numbers would stay finite if doubled `spare_bits` times."""
-    if elementwise.peak_magnitude(numbers) >= INFINITE - (spare_bits << 23):
+def require_finite(numbers: NDArray[np.float32]) -> None:
+    if elementwise.peak_magnitude(numbers) >= INFINITE:
         diverged()
 
 
@@ -44,7 +43,7 @@ def evaluate(residual: Residual) -> Tensor:
 
 def quantize(numbers: Tensor | NDArray[Any], bits: int) -> Values:
     """Round to `bits` = 4, 8 or 16 on one uniform scale, or keep float32 at 32."""
-    floats = np.ascontiguousarray(_on_host(numbers), np.float32).reshape(-1)
+    floats = np.asarray(_on_host(numbers), np.float32).ravel()
     if bits == 32:
         require_finite(floats)
         return Values(floats)

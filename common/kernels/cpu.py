@@ -13,7 +13,6 @@ from ef21.common.payload import Dense, Factors, Payload
 
 _NOTHING = np.empty(0, np.float32)
 _LANES = 256
-_BLOCK = 1 << 16
 
 
 def _view(tensor: Tensor) -> Floats:
@@ -37,7 +36,7 @@ def _operands(
     for start, end, piece, skip in spans:
         gradient = _NOTHING
         if residual.gradient is not None:
-            gradient = np.ascontiguousarray(_view(residual.gradient[piece])[skip:][: end - start])
+            gradient = _view(residual.gradient[piece])[skip : skip + end - start].ravel()
             require_fit(gradient.shape == (end - start,))
         require_fit(end <= len(target))
         operands.append((target[start:end], estimate[start:end], gradient, float(residual.eta)))
@@ -50,10 +49,6 @@ def _strided_rows(matrix: Tensor) -> tuple[Floats, int]:
     return _view(matrix.as_strided(((rows - 1) * stride + size,), (1,))), stride
 
 
-def _tile(matrix: Matrix) -> Floats:
-    return np.zeros(factors.GROUP * matrix.right.shape[1], np.float32)
-
-
 class Cpu(Backend):
     def add(self, vector: Tensor, payload: Payload, weight: float) -> None:
         whole = _view(vector)
@@ -61,18 +56,14 @@ class Cpu(Backend):
             out, codes, scale = whole[part.offset :], part.values.codes, float(part.values.scale)
             if isinstance(part, Factors):
                 require_fit(part.rows * part.columns <= len(out))
-                left, right = part.matrices()
-                partial = np.zeros(part.columns, np.float32)
-                factors.add_product(out, left, right, scale, weight, partial)
+                room = factors.scratch(part.rank, part.columns)
+                factors.add_product(out, codes, part.rows, part.columns, scale, weight, room)
             elif isinstance(part, Dense):
                 require_fit(len(codes) <= len(out))
-                for start in range(0, len(codes), _BLOCK):
-                    block = codes[start : start + _BLOCK].astype(np.float32, copy=False)
-                    elementwise.add_dense(out[start:], block, scale, weight)
+                elementwise.add_dense(out, codes, scale, weight)
             else:
                 require_fit(len(codes) == len(part.indices))
-                floats = codes.astype(np.float32, copy=False)
-                require_fit(elementwise.add_sparse(out, part.indices, floats, scale, weight))
+                require_fit(elementwise.add_sparse(out, part.indices, codes, scale, weight))
 
     def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
         elementwise.descend(*_vectors(x, direction), rate, keep)
@@ -125,14 +116,11 @@ class Cpu(Backend):
 
     def multiply(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
         spans = [matrix.span for matrix in matrices]
-        for matrix, operands in zip(matrices, _operands(residual, spans), strict=True):
-            factors.multiply(*operands, matrix.left, matrix.right, _tile(matrix))
+        for (_, left, right), operands in zip(matrices, _operands(residual, spans), strict=True):
+            factors.multiply(*operands, left, right, factors.scratch(*right.shape))
 
     def multiply_transposed(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
         target, estimate = _vectors(residual.target, residual.estimate)
-        for matrix in matrices:
-            (start, end, _, _), left, right = matrix
-            right.fill(0)
-            factors.multiply_transposed(
-                target[start:end], estimate[start:end], left, right, _tile(matrix)
-            )
+        for (start, end, _, _), left, right in matrices:
+            room = factors.scratch(*right.shape)
+            factors.multiply_transposed(target[start:end], estimate[start:end], left, right, room)

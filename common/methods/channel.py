@@ -42,7 +42,7 @@ class Outbox:
             # Each further message of a round shrinks what the earlier ones left.
             self.error = left * self.error if self._parts and self.error is not None else left
         self._parts += payload
-        return sum(len(part.values.codes) for part in payload)
+        return sum([len(part.values.codes) for part in payload])
 
     def send_whole(self, vector: Tensor) -> None:
         self._parts += toolkit.dense_payload(vector.clone(), 32)

@@ -17,10 +17,12 @@ def encode_change(change: Change, into: Broadcast) -> None:
 
 
 def decode_change(broadcast: Broadcast, size: int) -> Change:
-    if not all(abs(term.weight) <= 1 for term in broadcast.terms):
-        raise ProtocolError("a broadcast has a weight outside [-1, 1]")
-    terms = tuple((term.weight, vectors.decode(term.vector, size)) for term in broadcast.terms)
-    return Change(terms, broadcast.from_zero)
+    terms = []
+    for term in broadcast.terms[:]:
+        if not abs(term.weight) <= 1:
+            raise ProtocolError("a broadcast has a weight outside [-1, 1]")
+        terms.append((term.weight, vectors.decode(term.vector, size)))
+    return Change(tuple(terms), broadcast.from_zero)
 
 
 def encode_step(step: Step, into: Broadcast) -> None:
@@ -34,7 +36,7 @@ def encode_step(step: Step, into: Broadcast) -> None:
 
 def decode_step(broadcast: Broadcast, groups: int) -> Step:
     wire = broadcast.step
-    step = Step(tuple(wire.rates), tuple(wire.keeps) or (1.0,) * groups, wire.correction)
+    step = Step(tuple(wire.rates[:]), tuple(wire.keeps[:]) or (1.0,) * groups, wire.correction)
     if not (len(step.rates) == len(step.keeps) == groups and _finite(step)):
         raise ProtocolError("a step needs one finite rate for each parameter group")
     return step

@@ -22,7 +22,8 @@ def encode(payload: Payload, into: vector_pb2.Vector) -> None:
         numbers = part.values.codes
         if not len(numbers):
             continue
-        message = into.parts.add(offset=part.offset, count=len(numbers), scale=part.values.scale)
+        message = into.parts.add()
+        message.offset, message.count, message.scale = part.offset, len(numbers), part.values.scale
         floor, codes, gaps = packing.pack(part)
         if codes:
             message.codes, message.floor = codes, floor
@@ -37,12 +38,13 @@ def encode(payload: Payload, into: vector_pb2.Vector) -> None:
 def decode(vector: vector_pb2.Vector, size: int) -> Payload:
     """Check a message against a model of `size` entries, and unpack it."""
     values = products = 0
-    for message in vector.parts:
+    messages = vector.parts[:]
+    for message in messages:
         values += message.count
         products += _check_shape(message, size)
         if values > MAX_VALUES_PER_ENTRY * size or products > MAX_RANK * size:
             raise ProtocolError(f"a vector holds far more than a model of {size} entries needs")
-    return tuple([_decode_part(message, size) for message in vector.parts])
+    return tuple([_decode_part(message, size) for message in messages])
 
 
 def count_bytes(vector: vector_pb2.Vector) -> tuple[int, int]:
@@ -90,7 +92,7 @@ def _decode_part(message: vector_pb2.Part, size: int) -> Part:
         part = Dense(offset, Values(codes, scale))
     if not (peak <= _LARGEST and peak * abs(scale) <= _LARGEST):
         raise ProtocolError("a vector holds a number that is not finite")
-    packing.remember(part, packed)
+    part.packed = packed
     return part
 
 
@@ -102,6 +104,6 @@ def _left_peak(part: Factors, peak: float) -> float:
 
 def _decode_floats(data: bytes, count: int) -> tuple[NDArray[np.float32], float]:
     if len(data) != 4 * count:
-        raise ProtocolError(f"a vector's {len(data)} bytes of values do not hold {count} of them")
+        raise packing.misfit(data, count, "values")
     floats = np.frombuffer(data, "<f4").astype(np.float32)
     return floats, float(np.int32(peak_magnitude(floats)).view(np.float32))

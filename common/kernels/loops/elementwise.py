@@ -4,7 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ef21.common.kernels.backend import NEGLIGIBLE, NEGLIGIBLE_ROOT
-from ef21.common.kernels.loops.jit import Floats, Indices, Scalar, exact, inlined, magnitude
+from ef21.common.kernels.loops.jit import (
+    AnyCodes,
+    Floats,
+    Indices,
+    Scalar,
+    exact,
+    inlined,
+    magnitude,
+)
 
 
 @inlined
@@ -66,20 +74,20 @@ def add_squares(lanes: NDArray[np.float64], target: Floats, estimate: Floats) ->
 
 
 @exact
-def add_dense(vector: Floats, codes: Floats, scale: float, weight: float) -> None:
+def add_dense(vector: Floats, codes: AnyCodes, scale: float, weight: float) -> None:
     for j in range(len(codes)):
-        vector[j] += codes[j] * np.float32(scale) * np.float32(weight)
+        vector[j] += np.float32(codes[j]) * np.float32(scale) * np.float32(weight)
 
 
 @exact
 def add_sparse(
-    vector: Floats, indices: Indices, codes: Floats, scale: float, weight: float
+    vector: Floats, indices: Indices, codes: AnyCodes, scale: float, weight: float
 ) -> bool:
     """Return whether every index was in range."""
     for j in range(len(codes)):
         if indices[j] >= len(vector):
             return False
-        vector[indices[j]] += codes[j] * np.float32(scale) * np.float32(weight)
+        vector[indices[j]] += np.float32(codes[j]) * np.float32(scale) * np.float32(weight)
     return True
 
 

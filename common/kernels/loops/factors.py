@@ -1,14 +1,26 @@
 """Products of a matrix with thin factors, and the small algebra between them.
 
-A factor holds one direction a row: `left` is rank × rows and `right` is rank × columns.
+A factor holds one direction a row: `left` is rank × rows and `right` is rank × columns. `room`
+is scratch space, from the function `scratch`.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ef21.common.kernels.loops.elementwise import advance
-from ef21.common.kernels.loops.jit import Floats, Scalar, exact, inlined, reordered
-from ef21.common.kernels.loops.quantizer import dot
+from ef21.common.kernels.loops.elementwise import advance, peak_magnitude
+from ef21.common.kernels.loops.jit import (
+    INFINITE,
+    LINE,
+    AnyCodes,
+    Floats,
+    Scalar,
+    exact,
+    flat,
+    inlined,
+    reordered,
+    to_line,
+)
+from ef21.common.kernels.loops.quantizer import dot, quantize
 
 GROUP = 4
 """Rows or directions handled at once, so that each load serves several products."""
@@ -16,6 +28,12 @@ GROUP = 4
 _DEPENDENT = 1e-8
 """A direction that keeps less than this share of its square norm repeats the earlier ones."""
 _DITHER = 0.03
+_TOO_LARGE = INFINITE - (16 << 23)
+"""A receiver refuses factors whose product could overflow, so 16 doublings must stay finite."""
+
+
+def scratch(rank: int, columns: int) -> Floats:
+    return np.empty(max(rank + 1, GROUP) * columns + LINE, np.float32)
 
 
 @reordered
@@ -26,10 +44,10 @@ def multiply(
     eta: float,
     left: Floats,
     right: Floats,
-    tile: Floats,
+    room: Floats,
 ) -> None:
     """Update the momentum, and set left = right·Mᵀ for M = target − estimate."""
-    rows, columns = left.shape[1], right.shape[1]
+    rows, columns, tile = left.shape[1], right.shape[1], room[to_line(room) :]
     a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
     for row in range(0, rows, GROUP):
         height = min(GROUP, rows - row)
@@ -47,46 +65,65 @@ def multiply(
 
 
 @inlined
-def _four(line: Floats, start: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    """The entries from `start` on, and zeros past the end."""
+def _clear(line: Floats) -> None:
+    for j in range(len(line)):
+        line[j] = 0
+
+
+@inlined
+def _four(line: AnyCodes, start: Scalar, stride: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    """Every `stride`th entry from `start` on, and zeros past the end."""
     rest, zero = len(line) - start, np.float32(0)
     return (
-        line[start],
-        line[start + 1] if rest > 1 else zero,
-        line[start + 2] if rest > 2 else zero,
-        line[start + 3] if rest > 3 else zero,
+        np.float32(line[start]),
+        np.float32(line[start + stride]) if rest > stride else zero,
+        np.float32(line[start + 2 * stride]) if rest > 2 * stride else zero,
+        np.float32(line[start + 3 * stride]) if rest > 3 * stride else zero,
     )
 
 
 @reordered
 def multiply_transposed(
-    target: Floats, estimate: Floats, left: Floats, right: Floats, tile: Floats
+    target: Floats, estimate: Floats, left: Floats, right: Floats, room: Floats
 ) -> None:
-    """Add left·M to `right`. The tile must start finite."""
-    rows, columns = left.shape[1], right.shape[1]
+    """Set right = left·M."""
+    rows, columns, tile = left.shape[1], right.shape[1], room[to_line(room) :]
+    _clear(tile[: GROUP * columns])
+    _clear(flat(right))
     a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
     for row in range(0, rows, GROUP):
         height = min(GROUP, rows - row)
         advance(tile[: height * columns], target, estimate, tile[:0], 0.0, row * columns)
         for k in range(len(left)):
-            p, q, r, s = _four(left[k], row)
+            p, q, r, s = _four(left[k], row, np.int64(1))
             for j in range(columns):
                 right[k, j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
 
 
 @exact
 def add_product(
-    vector: Floats, left: Floats, right: Floats, scale: float, weight: float, partial: Floats
+    vector: Floats,
+    codes: AnyCodes,
+    rows: int,
+    columns: int,
+    scale: float,
+    weight: float,
+    room: Floats,
 ) -> None:
-    """Add weight·scale·leftᵀ·right, summed in order. `partial` is a row of zeros."""
-    rank, columns = right.shape
-    for row in range(left.shape[1]):
+    """Add weight·scale·leftᵀ·right, summed in order."""
+    rank = len(codes) // (rows + columns)
+    partial, last = room[to_line(room) :], rank - 1
+    right, lefts, rights = partial[columns:], codes[: rank * rows], codes[rank * rows :]
+    _clear(partial[:columns])
+    for j in range(len(rights)):
+        right[j] = rights[j]
+    for row in range(rows):
         out = vector[row * columns :]
         for k in range(0, rank, GROUP):
             # Past the rank, products are zero and leave the sum as it is.
-            p, q, r, s = _four(left[:, row], k)
-            a, b = right[k], right[min(k + 1, rank - 1)]
-            c, d = right[min(k + 2, rank - 1)], right[min(k + 3, rank - 1)]
+            p, q, r, s = _four(lefts, k * rows + row, rows)
+            a, b = right[k * columns :], right[min(k + 1, last) * columns :]
+            c, d = right[min(k + 2, last) * columns :], right[min(k + 3, last) * columns :]
             if k + GROUP < rank:
                 for j in range(columns):
                     before = partial[j] if k else np.float32(0)
@@ -123,8 +160,8 @@ def orthonormalize(left: Floats) -> bool:
     return True
 
 
-@exact
-def fit(left: Floats, right: Floats, gram: NDArray[np.float64]) -> None:
+@inlined
+def _fit(left: Floats, right: Floats, gram: NDArray[np.float64]) -> None:
     """Turn right = left·M into the least-squares solution of leftᵀ·right ≈ M."""
     rank = len(left)
     for k in range(rank):
@@ -142,6 +179,29 @@ def fit(left: Floats, right: Floats, gram: NDArray[np.float64]) -> None:
         for later in range(k + 1, rank):
             _subtract(right[k], right[later], gram[k, later])
         _rescale(right[k], gram[k, k])
+
+
+@exact
+def settle_left(left: Floats, bits: int, codes: AnyCodes) -> float:
+    """Orthonormalize and quantize, leaving in `left` what the receiver sees. Return the step."""
+    if not orthonormalize(left):
+        return np.nan
+    numbers = flat(left)
+    step = quantize(numbers, bits, codes)
+    for j in range(len(numbers)):
+        numbers[j] = np.float32(codes[j]) * np.float32(step)
+    return step
+
+
+@exact
+def settle_right(
+    left: Floats, right: Floats, gram: NDArray[np.float64], bits: int, codes: AnyCodes
+) -> float:
+    """Fit and quantize, putting the codes after the left factor's. Return the step."""
+    _fit(left, right, gram)
+    if peak_magnitude(flat(right)) >= _TOO_LARGE:
+        return np.nan
+    return quantize(flat(right), bits, codes[left.size :])
 
 
 @exact

@@ -10,10 +10,13 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float32]
 Codes: TypeAlias = NDArray[np.int16]
+AnyCodes: TypeAlias = NDArray[Any]
+"""Of int8, int16 or float32. A loop is compiled for each type that it meets."""
 Indices: TypeAlias = NDArray[np.uint32]
 Scalar: TypeAlias = Any
 """A number of a fixed width. Inside a loop, NumPy's scalar types are casts."""
@@ -21,6 +24,8 @@ Scalar: TypeAlias = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 MASK_WIDTH = 64
+LINE = 16
+"""Floats in a cache line."""
 
 
 @cache
@@ -56,6 +61,35 @@ def reordered(function: _Function) -> _Function:
 def inlined(function: _Function) -> _Function:
     """Compile an exact step of other loops, which Python cannot call."""
     return _compile(function, cache=False, forceinline=True, no_cpython_wrapper=True)
+
+
+@inlined
+def to_line(room: Floats) -> Scalar:
+    """How many floats precede the first cache line. A vector load that spans two costs double."""
+    return -np.int64(room.ctypes.data // 4) % LINE
+
+
+def _view_as(element: Any) -> Any:
+    """numba's own reshape and frombuffer need its runtime."""
+    line = numba.types.Array(element, 1, "C")
+
+    def define(_context: Any, memory: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            source = context.make_array(memory)(context, builder, arguments[0])
+            view = context.make_array(line)(context, builder)
+            width = source.itemsize.type(element.bitwidth // 8)
+            count = builder.udiv(builder.mul(source.nitems, source.itemsize), width)
+            data = builder.bitcast(source.data, view.data.type)
+            populate_array(view, data, [count], [width], width, None)
+            return view._getvalue()
+
+        return (line(memory), generate) if memory.layout == "C" else None
+
+    return intrinsic(define)
+
+
+flat = _view_as(numba.float32)
+as_words = _view_as(numba.uint64)
 
 
 def _count_zeros(instruction: str) -> Any:

@@ -3,7 +3,15 @@
 import numpy as np
 
 from ef21.common.kernels.backend import NEGLIGIBLE
-from ef21.common.kernels.loops.jit import Codes, Floats, Indices, exact, magnitude, reordered
+from ef21.common.kernels.loops.jit import (
+    AnyCodes,
+    Codes,
+    Floats,
+    Indices,
+    exact,
+    magnitude,
+    reordered,
+)
 
 _LARGEST_PEAK = 2.0**127
 
@@ -18,11 +26,12 @@ def dot(first: Floats, second: Floats) -> float:
 
 
 @exact
-def quantize(values: Floats, bits: int, codes: Codes) -> float:
+def quantize(values: Floats, bits: int, codes: AnyCodes) -> float:
     """Fill `codes` and return their step: 0 if all codes are zero, NaN if a value is not finite.
 
     At 4 bits the step follows the RMS, so that an outlier cannot round the bulk to zero. The
-    outlier gets a larger code instead, which entropy coding makes cheap.
+    outlier gets a larger code instead, which entropy coding makes cheap. At 32 bits the codes are
+    float32, and a copy.
     """
     largest = np.int32(0)
     for j in range(len(values)):
@@ -30,6 +39,10 @@ def quantize(values: Floats, bits: int, codes: Codes) -> float:
     peak = np.float64(np.int32(largest).view(np.float32))
     if not peak < _LARGEST_PEAK:
         return np.nan
+    if bits == 32:
+        for j in range(len(values)):
+            codes[j] = values[j]
+        return 1.0 if peak else 0.0
     step = peak / (32767 if bits == 16 else 127)
     if bits == 4 and peak > 0:
         step = max(step, min(peak / 7, 0.64 * np.sqrt(dot(values, values) / len(values))))

@@ -9,6 +9,7 @@ from ef21.common.kernels.loops.jit import (
     Codes,
     Indices,
     Scalar,
+    as_words,
     exact,
     inlined,
     leading_zeros,
@@ -23,6 +24,7 @@ MAX_SYMBOL_BITS = 34
 """No block costs more than this for each symbol, plus one header."""
 SPARE_WORDS = 2
 """Zero words that must follow a stream, since bits are moved a word at a time."""
+BROKEN = -1
 
 _MODE_BITS = 6
 _UNARY = 32
@@ -37,9 +39,8 @@ def fold_indices(indices: Indices, symbols: Symbols) -> None:
         symbols[j + 1] = indices[j + 1] - indices[j] - 1
 
 
-@exact
-def unfold_indices(symbols: Symbols) -> int:
-    """Turn gaps into indices in place. Return the last one, or one that is past 32 bits."""
+@inlined
+def _unfold_indices(symbols: Symbols) -> int:
     index = -1
     for j in range(len(symbols)):
         index = min(index + 1 + symbols[j], 1 << 32)
@@ -59,9 +60,8 @@ def fold_codes(codes: Codes, symbols: Symbols) -> Scalar:
     return floor
 
 
-@exact
-def unfold_codes(symbols: Symbols, floor: int, codes: Codes) -> Scalar:
-    """Return the largest magnitude, which the caller must check against 16 bits."""
+@inlined
+def _unfold_codes(symbols: Symbols, floor: int, codes: Codes) -> Scalar:
     largest = np.uint32(0)
     for j in range(len(symbols)):
         largest = max(largest, symbols[j])
@@ -131,8 +131,9 @@ def _peek(words: Words, position: Scalar) -> Scalar:
 
 
 @exact
-def write(symbols: Symbols, words: Words) -> int:
-    """Code the symbols into zeroed `words`, and return the bytes filled."""
+def write(symbols: Symbols, stream: NDArray[np.uint8]) -> int:
+    """Code the symbols into a zeroed stream of whole words, and return the bytes filled."""
+    words = as_words(stream)
     previous, position = 0, 0
     for start in range(0, len(symbols), BLOCK):
         block = symbols[start : start + BLOCK]
@@ -161,9 +162,10 @@ def write(symbols: Symbols, words: Words) -> int:
     return (position + 7) >> 3
 
 
-@exact
-def read(words: Words, length: int, symbols: Symbols) -> bool:
+@inlined
+def _read(padded: bytes, length: int, symbols: Symbols) -> bool:
     """Decode `length` bytes. Return whether they hold just these symbols and zero padding."""
+    words = as_words(padded)
     mode, position, end = 0, 0, 8 * length
     for start in range(0, len(symbols), BLOCK):
         block = symbols[start : start + BLOCK]
@@ -192,3 +194,15 @@ def read(words: Words, length: int, symbols: Symbols) -> bool:
         if union >> (32 - width):
             return False
     return (position + 7) >> 3 == length and not _peek(words, position)
+
+
+@exact
+def read_codes(padded: bytes, length: int, floor: int, symbols: Symbols, codes: Codes) -> Scalar:
+    """Return the largest magnitude, which the caller must check against 16 bits, or BROKEN."""
+    return _unfold_codes(symbols, floor, codes) if _read(padded, length, symbols) else BROKEN
+
+
+@exact
+def read_indices(padded: bytes, length: int, indices: Indices) -> int:
+    """Return the last index, or one that is past 32 bits, or BROKEN."""
+    return _unfold_indices(indices) if _read(padded, length, indices) else BROKEN
