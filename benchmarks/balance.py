@@ -1,7 +1,7 @@
 """How much sooner `cluster.balance` reaches an accuracy when one worker is slow. Needs root.
 
-Each scenario is trained twice, without and with it. Times run from the first round, and include
-the rounds in which `balance` times the workers.
+Each scenario is trained twice, without and with it. Times run from the end of the first round, which
+loads the kernels, and include the rounds in which `balance` times the workers.
 
     link          the default job on the digits; one of four links is ten times slower
     link-fashion  the same links, with the MLP on Fashion-MNIST and the `auto` compressor
@@ -42,7 +42,7 @@ class Scenario:
 
 _NETWORK = {"method.uplink": "auto", "step.schedule": "linear", "step.warmup": 50}
 SCENARIOS = {
-    "link": Scenario(4, 0.96, {"rounds": 300, "task.evaluate_every": 10}),
+    "link": Scenario(4, 0.96, {"rounds": 250, "task.evaluate_every": 10}),
     "link-fashion": Scenario(
         4, 0.86, _NETWORK | {"rounds": 1000, "task.evaluate_every": 25}, images=60_000
     ),
@@ -131,10 +131,13 @@ def _cpu_quota(pid: int, cores: float) -> Iterator[None]:
 def _read_results(run: Path, target: float, slow: str) -> report.Row:
     summary = json.loads((run / "summary.json").read_text())
     worker = next(worker for worker in summary["workers"] if worker["name"] == slow)
+    rounds = (entry for entry in read_rows(run / "bandwidth.csv") if entry["kind"] == "round")
+    # A round ends when its last update arrives.
+    ends = {int(e["round"]): float(e["time"]) for e in rounds if e["direction"] == "up"}
     row = {
         "target": 100 * target,
         "accuracy": 100 * summary["test_accuracy"],
-        "seconds": summary["seconds"],
+        "seconds": ends[summary["rounds"]] - ends[1],
         "shares": f"{worker['batch_share']:.0%}, {worker['bytes_share']:.0%}",
         "curve": {
             int(metric["round"]): float(metric["value"])
@@ -143,11 +146,7 @@ def _read_results(run: Path, target: float, slow: str) -> report.Row:
         },
     }
     if reached := [number for number, accuracy in row["curve"].items() if accuracy >= target]:
-        # The last row of a round is the slowest worker's receipt of its broadcast.
-        rounds = (entry for entry in read_rows(run / "bandwidth.csv") if entry["kind"] == "round")
-        ends = {int(entry["round"]): float(entry["time"]) for entry in rounds}
-        remaining = ends[summary["rounds"]] - ends[min(reached)]
-        row |= {"round_to_target": min(reached), "seconds_to_target": row["seconds"] - remaining}
+        row |= {"round_to_target": min(reached), "seconds_to_target": ends[min(reached)] - ends[1]}
     return row
 
 
