@@ -1,7 +1,7 @@
 """How much sooner `cluster.balance` reaches an accuracy when one worker is slow. Needs root.
 
-Each scenario is trained twice, without and with it. Times run from the end of the first round, which
-loads the kernels, and include the rounds in which `balance` times the workers.
+Each scenario is trained twice, without and with it. Times run from the end of the first round,
+which loads the kernels, and include the rounds in which `balance` times the workers.
 
     link          the default job on the digits; one of four links is ten times slower
     link-fashion  the same links, with the MLP on Fashion-MNIST and the `auto` compressor
