@@ -40,6 +40,8 @@ def reproduction(
         genuine = (sum(problem.samples), problem.layout.size) == (dataset.rows, dataset.parameters)
         role = "" if genuine else f", as a stand-in for {dataset.name}"
         notes.append(f"Data: {Path(str(source.data)).name}{role}.")
+        if not genuine:
+            figure = replace(figure, title=f"Figure {number}: on a stand-in for {dataset.name}")
     if figure.overrides:
         changes = ", ".join(f"{key} = {value}" for key, value in figure.overrides.items())
         notes.append(f"Unlike the paper: {changes}.")

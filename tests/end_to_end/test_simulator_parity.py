@@ -10,6 +10,7 @@ from ef21.common import methods
 from ef21.lab import training
 from ef21.lab.task import load_shard
 from ef21.worker.connection import Endpoint
+from ef21.worker.introduction import Introduction
 from ef21.worker.link import Link
 
 NETWORKED = [name for name in methods.names() if not methods.lookup(name).simulator_only]
@@ -33,7 +34,7 @@ JOBS = [
 def train_on_a_cluster(folder, settings):
     def loop(index, _):
         endpoint = Endpoint(cluster.address, cluster.master.identity.token)
-        link = Link(endpoint, {}, index=index, built_in=True)
+        link = Link(endpoint, Introduction(index=index, built_in=True))
         training.train(link, lambda job, i: load_shard(job, None, None, i), torch.device("cpu"))
 
     with ThreadCluster(folder, settings) as cluster:
