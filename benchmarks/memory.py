@@ -76,7 +76,7 @@ def measure_cluster(workers: int, rounds: int) -> tuple[int, int]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-c", "from ef21.cli.main import main; main()", "server"]
+        command = [sys.executable, "-m", "ef21", "server"]
         command += ["--listen", address, "--out", folder, "--set", f"workers={workers}"]
         processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL)]
         try:

@@ -53,15 +53,16 @@ def run(
             "--data, --test-data and --device are for the built-in task, not a command"
         )
 
-    from ef21.cli import local, serving
+    from ef21.cli import hosting, local, serving
     from ef21.common import plugins as plugin_files
 
     plugin_files.load(plugins)
-    serving.request_prometheus(prometheus)
+    post = hosting.Post(local.LOOPBACK, prometheus=serving.prometheus_address(prometheus))
     if command:
-        local.run_command(choices, out, command)
+        local.run_command(choices, out, post, command)
     else:
-        local.run_built_in(choices, out, local.Sources(data, test_data, device, plugins or []))
+        sources = local.Sources(data, test_data, device, plugins or [])
+        local.run_built_in(choices, out, post, sources)
 
 
 def server(
@@ -91,8 +92,8 @@ def server(
     from ef21.common import plugins as plugin_files
 
     plugin_files.load(plugins)
-    serving.request_prometheus(prometheus)
-    hosting.serve(choices, out, address, advertised, insecure=insecure, stay=keep_serving)
+    post = hosting.Post(address, insecure, serving.prometheus_address(prometheus), keep_serving)
+    hosting.serve(choices, out, post, advertised)
 
 
 def worker(
@@ -136,8 +137,9 @@ def worker(
     from ef21.cli import working
     from ef21.common import plugins as plugin_files
     from ef21.worker.connection import Endpoint
+    from ef21.worker.introduction import Introduction
 
     plugin_files.load(plugins)
-    endpoint = Endpoint(address, parsed_token, insecure)
-    identity = working.Identity(name, index)
-    working.work(endpoint, identity, choices, data, test_data, device, out=out, wait=wait)
+    endpoint = Endpoint(address, parsed_token, insecure, wait)
+    introduction = Introduction(choices, name, index, wants_index=data is None, built_in=True)
+    working.work(endpoint, introduction, data, test_data, device, out)

@@ -5,6 +5,7 @@ import gc
 import shlex
 import signal
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -26,26 +27,33 @@ Companion = Callable[[Master, Address], Awaitable[None]]
 """Runs beside a master from the moment it listens, and is cancelled when it ends."""
 
 
+@dataclass(frozen=True)
+class Post:
+    """Where a master listens, and what it offers there."""
+
+    address: Address
+    insecure: bool = False
+    prometheus: Address | None = None
+    stay: bool = False
+    """It goes on serving its folder after the run."""
+
+
 def expected_job(choices: Choices, out: Path | None) -> Job:
     """Check the settings before anything starts, and return the job of built-in workers."""
     stored = checkpoints.stored_job(RunFolder(out)) if out else None
     return resolve_for_cluster((as_choices(stored) if stored else {}) | choices, built_in=True)
 
 
-def serve(
-    choices: Choices,
-    out: Path | None,
-    address: Address,
-    advertised: Address | None,
-    *,
-    insecure: bool,
-    stay: bool = False,
-) -> None:
+def serve(choices: Choices, out: Path | None, post: Post, advertised: Address | None) -> None:
     expected_job(choices, out)
-    listener.require_free(address)
-    display = Display()
+    listener.require_free(post.address)
+    display, insecure = Display(), post.insecure
     folder = RunFolder.claim(out)
-    if stay and serving.serve_if_finished(folder, choices, address, display, insecure=insecure):
+    if post.stay and (ending := serving.finished_run(folder, choices)):
+        with serving.prometheus(post.prometheus, folder, display):
+            asyncio.run(
+                serving.keep_serving(folder, ending, post.address, display, insecure=insecure)
+            )
         return
     master = Master(choices, folder, display)
 
@@ -57,18 +65,10 @@ def serve(
             + invitation(bound, advertised, folder.token, insecure=insecure)
         )
 
-    host(master, address, display, invite, insecure=insecure, stay=stay)
+    host(master, post, display, invite)
 
 
-def host(
-    master: Master,
-    address: Address,
-    display: Display,
-    companion: Companion,
-    *,
-    insecure: bool,
-    stay: bool = False,
-) -> None:
+def host(master: Master, post: Post, display: Display, companion: Companion) -> None:
     """Run a master to its end, print the closing table, and raise unless the run is done."""
 
     async def until_ended() -> Error | None:
@@ -76,12 +76,12 @@ def host(
 
         def stop(number: int) -> None:
             signal.signal(number, signal.SIG_DFL)
-            display.say("Stopping. Press Ctrl-C again to quit without saving.")
             master.stop()
+            display.say("Stopping. Press Ctrl-C again to quit without saving.")
 
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop, number)
-        bound = await master.listen(address, insecure=insecure)
+        bound = await master.listen(post.address, insecure=post.insecure)
         beside = asyncio.ensure_future(companion(master, bound))
         try:
             summary, error = await master.run()
@@ -95,14 +95,17 @@ def host(
                 f"stopped after round {summary.rounds}; to resume, run the same command with "
                 f"--out {shlex.quote(str(master.folder.path))}"
             )
-        if stay:
-            await serving.keep_serving(master.folder, summary, bound, display, insecure=insecure)
+        if post.stay:
+            await serving.keep_serving(
+                master.folder, summary, bound, display, insecure=post.insecure
+            )
         return error
 
+    listener.allow_many_connections()
     # Its work comes in short bursts, between which spinning threads would starve local workers.
     torch.set_num_threads(1)
     # Otherwise each full collection walks all of torch, and stalls a round.
     gc.freeze()
-    with serving.prometheus(master.folder, display):
+    with serving.prometheus(post.prometheus, master.folder, display):
         if error := asyncio.run(until_ended()):
             raise error

@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -26,9 +26,11 @@ from ef21.lab import problems, training, warm_up
 from ef21.lab.task import Shard, agree, load_shard, load_shards
 from ef21.server.master import Master
 from ef21.worker.connection import Endpoint
+from ef21.worker.home import Home
+from ef21.worker.introduction import Introduction
 from ef21.worker.link import Link
 
-_LOOPBACK = Address("127.0.0.1", 0)
+LOOPBACK = Address("127.0.0.1", 0)
 
 
 class Sources(NamedTuple):
@@ -38,7 +40,7 @@ class Sources(NamedTuple):
     plugins: list[Path]
 
 
-def run_built_in(choices: Choices, out: Path | None, sources: Sources) -> None:
+def run_built_in(choices: Choices, out: Path | None, post: hosting.Post, sources: Sources) -> None:
     # A fork would not inherit a pool of threads.
     torch.set_num_threads(1)
     job = hosting.expected_job(choices, out)
@@ -53,61 +55,55 @@ def run_built_in(choices: Choices, out: Path | None, sources: Sources) -> None:
     folder = RunFolder.claim(out)
     inherited = shards if processes.FORKS else []
     worker = partial(_built_in_worker, job, folder.path, sources, inherited)
-    _run(choices, folder, [partial(worker, index) for index in range(job.workers)], Display())
+    calls = [partial(worker, index) for index in range(job.workers)]
+    _run(choices, folder, post, calls, own_loops=False)
 
 
-def run_command(choices: Choices, out: Path | None, command: list[str]) -> None:
+def run_command(choices: Choices, out: Path | None, post: hosting.Post, command: list[str]) -> None:
     if shutil.which(command[0]) is None:
         raise InputError(f"cannot run {command[0]}: no such program")
     job = hosting.expected_job(choices, out)
     folder = RunFolder.claim(out)
     worker = partial(_command_worker, job, folder.path, command)
-    # The commands print to the same terminal, which a live display would garble.
-    display = Display(live=False)
-    _run(choices, folder, [partial(worker, i) for i in range(job.workers)], display, wait=True)
+    calls = [partial(worker, index) for index in range(job.workers)]
+    _run(choices, folder, post, calls, own_loops=True)
 
 
 def _run(
     choices: Choices,
     folder: RunFolder,
-    calls: list[Callable[[str, str], None]],
-    display: Display,
+    post: hosting.Post,
+    calls: Sequence[Callable[[str, str], None]],
     *,
-    wait: bool = False,
+    own_loops: bool,
 ) -> None:
-    """With `wait`, the processes may take as long as they like after the run is done."""
+    # Users' scripts print to the same terminal, which a live display would garble.
+    display = Display(live=not own_loops)
     gc.freeze()
     workers = processes.Workers(calls)
-    failures: list[Error] = []
-
-    def collect_failures() -> None:
-        for index, status, message in workers.newly_exited():
-            if status:
-                kind = InputError if message and status == InputError.exit_status else Error
-                failures.append(kind(message or f"worker {index} exited with status {status}"))
 
     async def supervise(master: Master, bound: Address) -> None:
         display.say(f"Training with {len(calls)} workers. Results go to {folder.path}.")
         workers.release(str(bound), master.identity.token.reveal())
         while not (workers.all_exited or (workers.any_exited and not master.started)):
             await asyncio.sleep(0.05)
-            collect_failures()
+            workers.poll()
         # The last worker's goodbye may still be on its way.
         await asyncio.sleep(0.5 if master.started else 0)
         cause = "every worker has exited" if master.started else "a worker exited before joining"
-        master.stop(failures[0] if failures else Error(cause))
+        master.stop(workers.failure or Error(cause))
 
     master = None
     try:
         master = Master(choices, folder, display)
-        hosting.host(master, _LOOPBACK, display, supervise, insecure=False)
-        if wait:
+        hosting.host(master, post, display, supervise)
+        # A script may have more to do after its loop.
+        if own_loops:
             workers.wait()
     finally:
         workers.end(patiently=master is not None and master.started)
-    collect_failures()
-    if failures:
-        raise Error(f"the run finished, but {failures[0]}")
+    if workers.failure:
+        raise Error(f"the run finished, but {workers.failure}")
 
 
 def _state_folder(run_folder: Path, index: int) -> Path:
@@ -135,8 +131,8 @@ def _built_in_worker(
     working.use_threads(job, _threads_each(job))
     device = training.parse_device(sources.device)
     endpoint = Endpoint(Address.parse(server), Token.read(token))
-    state = _state_folder(run_folder, index)
-    link = Link(endpoint, {}, index=index, built_in=True, state_folder=state)
+    home = Home(_state_folder(run_folder, index), results=False)
+    link = Link(endpoint, Introduction(index=index, built_in=True), home)
 
     def load(job: Job, _: int | None) -> Shard:
         return shards[index] if shards else load_shard(job, sources.data, sources.test_data, index)

@@ -1,15 +1,12 @@
 """The `ef21` command. Each subcommand imports what it needs when it runs."""
 
 import logging
-import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from ef21.cli import cluster, inspection, predict, research
-from ef21.common.errors import Error
-from ef21.common.names import printable
 
 app = typer.Typer(
     help="Train one PyTorch model across slow links with EF21-SGDM, and count every byte.",
@@ -50,12 +47,3 @@ def _options(
     ] = False,
 ) -> None:
     logging.basicConfig(format="%(message)s")
-
-
-def main() -> None:
-    try:
-        app()
-    except Error as error:
-        lines = (printable(line) for line in str(error).splitlines())
-        print("ef21:", "\n".join(lines), file=sys.stderr)
-        sys.exit(error.exit_status)

@@ -15,7 +15,6 @@ from ef21.cli.units import (
     format_number,
     format_rounds,
     format_saving,
-    natural_order,
 )
 from ef21.common.names import printable
 from ef21.common.run_folder import RunFolder
@@ -34,7 +33,7 @@ _HEADINGS = (
 
 class Display:
     def __init__(self, *, live: bool = True) -> None:
-        self._console = plain_console()
+        self._console = plain_console(outlives_reader=True)
         self._interactive = live and self._console.is_terminal
         self._live: Live | None = None
         self._shown: Summary | None = None
@@ -71,7 +70,7 @@ class Display:
             self._live = None
 
     def conclude(self, summary: Summary, folder: RunFolder) -> None:
-        workers = sorted(summary.workers, key=lambda worker: natural_order(worker.name))
+        workers = summary.workers
         rows = [_closing_row(worker, summary) for worker in workers]
         self._console.print(build_table(self._console, _HEADINGS, rows))
         for worker in workers:

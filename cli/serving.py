@@ -4,7 +4,6 @@ import asyncio
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 from ef21.cli.progress import Display
 from ef21.cli.runs import read_summary
@@ -17,24 +16,21 @@ from ef21.common.settings.resolve import as_choices
 from ef21.common.summary import Summary
 from ef21.server import archive, checkpoints, listener
 
-# The exporter's thread and socket must wait until `ef21 run` has forked its workers.
-_prometheus: ContextVar[Address | None] = ContextVar("prometheus", default=None)
 
-
-def request_prometheus(text: str | None) -> None:
-    """Check the address now, and keep it for `prometheus`. A bare port means loopback."""
-    address = None
-    if text is not None:
-        if not text.rpartition(":")[2].isdecimal():
-            raise InputError(f"--prometheus takes PORT or HOST:PORT, not {text!r}")
-        address = Address.parse(f"127.0.0.1:{text}" if text.isdecimal() else text)
-        listener.require_free(address)
-    _prometheus.set(address)
+def prometheus_address(text: str | None) -> Address | None:
+    """A bare port means loopback."""
+    if text is None:
+        return None
+    if not text.rpartition(":")[2].isdecimal():
+        raise InputError(f"--prometheus takes PORT or HOST:PORT, not {text!r}")
+    address = Address.parse(f"127.0.0.1:{text}" if text.isdecimal() else text)
+    listener.require_free(address)
+    return address
 
 
 @contextmanager
-def prometheus(folder: RunFolder, display: Display) -> Iterator[None]:
-    if (address := _prometheus.get()) is None:
+def prometheus(address: Address | None, folder: RunFolder, display: Display) -> Iterator[None]:
+    if address is None:
         yield
         return
 
@@ -45,19 +41,12 @@ def prometheus(folder: RunFolder, display: Display) -> Iterator[None]:
         yield
 
 
-def serve_if_finished(
-    folder: RunFolder, choices: Choices, address: Address, display: Display, *, insecure: bool
-) -> bool:
-    """Serve a finished run until a signal comes. Other settings than its own ask for training."""
+def finished_run(folder: RunFolder, choices: Choices) -> Summary | None:
+    """The folder's run, if it is done. Other settings than its own ask for more training."""
     summary, job = read_summary(folder), checkpoints.stored_job(folder)
     if summary is None or job is None or summary.status != "done":
-        return False
-    stored = as_choices(job)
-    if any(stored.get(key) != value for key, value in choices.items()):
-        return False
-    with prometheus(folder, display):
-        asyncio.run(keep_serving(folder, summary, address, display, insecure=insecure))
-    return True
+        return None
+    return summary if choices.items() <= as_choices(job).items() else None
 
 
 async def keep_serving(

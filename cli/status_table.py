@@ -8,8 +8,8 @@ from rich.text import Text
 from ef21.cli import progress
 from ef21.cli.runs import StoredSummary
 from ef21.cli.terminal import build_table
-from ef21.cli.units import format_bytes, format_duration, format_number, natural_order, prefix_for
-from ef21.common.names import printable
+from ef21.cli.units import format_bytes, format_duration, format_number, prefix_for
+from ef21.common.names import natural_order, printable
 from ef21.common.summary import Summary, WorkerSummary
 
 _STYLES = {"joining": "cyan", "away": "yellow", "gone": "red", "left": "dim"}

@@ -58,12 +58,6 @@ def format_rounds(ranges: Sequence[tuple[int, int]]) -> str:
     return ", ".join(shown) + (f" and {hidden} more stretches" if hidden else "")
 
 
-def natural_order(name: str) -> tuple[str, int, str]:
-    """A key that sorts worker-2 before worker-10."""
-    stem = name.rstrip("0123456789")
-    return stem, len(name), name
-
-
 def _with_prefix(value: float, unit: str) -> str:
     scale, prefix = prefix_for(value)
     return f"{value / scale:.3g} {prefix}{unit}"

@@ -121,6 +121,10 @@ class Meter:
         if self._counter is not None:
             self._settle(self._counter.read()[0])
 
+    def flush(self) -> None:
+        self.poll()
+        self._ledger.flush()
+
     def close(self) -> None:
         """Book what is left: messages cut off in flight, pings, and the closing handshake."""
         if self._counter is not None:

@@ -14,3 +14,9 @@ def check_name(name: str, what: str) -> None:
 def printable(text: str) -> str:
     """Spell out whatever a terminal would obey rather than show."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def natural_order(name: str) -> tuple[str, int, str]:
+    """A key that sorts worker-2 before worker-10."""
+    stem = name.rstrip("0123456789")
+    return stem, len(name), name

@@ -28,6 +28,7 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.all_sites_model = path / "model.all-sites.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
+        self.fallbacks = path / "fallbacks"
         self.worker_state = path / "state.safetensors"
         self.token = path / "join.token"
         self.key = path / "master.key"

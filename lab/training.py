@@ -14,7 +14,7 @@ from ef21.lab.problems.synthetic import SyntheticTask
 from ef21.lab.task import Shard, Task, agree
 from ef21.worker.link import Link
 from ef21.worker.optimizer import Optimizer
-from ef21.worker.session import Site
+from ef21.worker.session import Holdings
 
 ShardLoader = Callable[[Job, int | None], Shard]
 
@@ -22,21 +22,20 @@ ShardLoader = Callable[[Job, int | None], Shard]
 def train(link: Link, load_shard: ShardLoader, device: torch.device) -> Optimizer:
     """Train the job's task to its end, and return the closed optimizer."""
     try:
-        task, site = _prepare(link, load_shard, device)
+        task, holdings = _prepare(link, load_shard, device)
     except BaseException as cause:
         link.close(cause if isinstance(cause, Error) else None)
         raise
-    with Optimizer.over(link, site, task.model) as optimizer:
-        job = optimizer.job
-        rounds = job.rounds or math.inf
-        every = job.task.evaluate_every or max(1, (job.rounds or 1000) // 10)
-        while (done := optimizer.round) < rounds:
+    with Optimizer.over(link, holdings, task.model) as optimizer:
+        while not _finished(optimizer):
+            job, done = optimizer.job, optimizer.round
+            every = job.task.evaluate_every or max(1, (job.rounds or 1000) // 10)
             starting = done == 0 and job.method.init == "gradient"
             size = (starting and job.task.init_batch) or job.task.batch
             # BatchNorm needs two samples.
             size = max(min(size, 2), round(size * optimizer.batch_share))
             loss = optimizer.step(partial(_backward, task, optimizer, *task.batch(done, size)))
-            if optimizer.round < rounds:
+            if not _finished(optimizer):
                 optimizer.log(loss=loss, count=size)
                 if optimizer.round % every == 0:
                     _evaluate(task, optimizer, final=False)
@@ -56,15 +55,20 @@ def parse_device(text: str) -> torch.device:
 
 def _prepare(
     link: Link, load_shard: ShardLoader, device: torch.device
-) -> tuple[Task | SyntheticTask, Site]:
+) -> tuple[Task | SyntheticTask, Holdings]:
     job = link.join()
     if job.task.model in problems.SYNTHETIC:
         synthetic = problems.synthetic_task(job, link.index or 0)
         link.exchange_profiles("")
-        return synthetic, Site(samples=1)
+        return synthetic, Holdings(samples=1)
     shard = load_shard(job, link.index)
     agreement = agree(job, link.exchange_profiles(shard.profile))
-    return Task(job, shard, agreement, device), Site(shard.samples, shard.digest, agreement)
+    return Task(job, shard, agreement, device), Holdings(shard.samples, shard.digest, agreement)
+
+
+def _finished(optimizer: Optimizer) -> bool:
+    """A master that resumes the run may change its length."""
+    return optimizer.round >= (optimizer.job.rounds or math.inf)
 
 
 def _backward(

@@ -46,12 +46,17 @@ def as_messages(broadcasts: list[bytes]) -> Iterator[Downstream]:
     return (Downstream(broadcast=Broadcast.FromString(data)) for data in broadcasts)
 
 
+def backlog_limit(state: SharedState) -> int:
+    """The bytes of broadcasts that may wait on the master for one worker."""
+    return max(_LEAST_BACKLOG_LIMIT, state.replica.x.nbytes // 2)
+
+
 class Backlog:
     """The broadcasts that an unseated worker has not applied yet."""
 
     def __init__(self, state: SharedState, grace: float, now: float) -> None:
         self._grace = grace
-        self._limit = max(_LEAST_BACKLOG_LIMIT, state.replica.x.nbytes // 2)
+        self._limit = backlog_limit(state)
         self._unapplied = deque([(state.position.round, now, 0)])
         self._began = now
         self._size = self._applied = 0

@@ -15,6 +15,7 @@ from ef21.common.settings.choices import LOCAL_KEYS, Choices
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import amend, as_choices
 from ef21.common.summary import Summary
+from ef21.server.fallbacks import Fallbacks
 from ef21.server.records import RunRecord
 from ef21.server.run import Run
 from ef21.v1.master_pb2 import Downstream
@@ -65,11 +66,13 @@ class CheckpointStore:
     def __init__(self, folder: RunFolder) -> None:
         self._path = folder.checkpoint
         self._latest = folder.checkpoint
+        self._round = 0
+        self.fallbacks = Fallbacks(folder)
 
     def write(self, run: Run) -> "asyncio.Future[None]":
         """Start writing a draft. The run's record is copied at once, and its tensors are not."""
         record, tensors = run.checkpoint()
-        self._latest = draft_of(self._path)
+        self._latest, self._round = draft_of(self._path), run.round
 
         def write_draft() -> None:
             with drafting(self._path) as draft:
@@ -82,6 +85,7 @@ class CheckpointStore:
             await asyncio.to_thread(sync, draft)
             self._latest = draft.replace(self._path)
             await asyncio.to_thread(sync, self._path.parent)
+            await asyncio.to_thread(self.fallbacks.offer, self._round)
 
     def slices(self, spans: Sequence[Span]) -> Iterator[Downstream]:
         # Opened now, the file stays readable after a newer checkpoint has replaced it.

@@ -134,9 +134,8 @@ class Coordinator:
         return actions
 
     def _greet(self, connection: int, hello: Hello, now: float) -> None:
-        if self._stopped or (self.training and self.training.ending):
-            # One that keeps dialling saves its state in the end, or meets the master's successor.
-            raise (TryAgain if hello.returning else Error)("the run has ended")
+        if self._stopped and self.training is None:
+            raise Error("the master has stopped")
         for old in self.peers:
             if old.hello.id == hello.id:
                 # The worker has given up on a connection that still looks open from here.
@@ -168,26 +167,28 @@ class Coordinator:
         else:
             raise ProtocolError(f"{kind} is out of order")
 
-    def _dispatch_founded(self, run: Training, peer: Peer, message: Upstream, now: float) -> None:
+    def _dispatch_founded(
+        self, training: Training, peer: Peer, message: Upstream, now: float
+    ) -> None:
         kind = message.WhichOneof("kind")
         if kind == "farewell":
             peer.expect(kind, Stage.FINISHED)
-            self._take_farewell(run.run, peer, message.farewell)
-        elif run.ending:
+            self._take_farewell(training.run, peer, message.farewell)
+        elif training.ending is not None:
             return
         elif kind == "update":
             peer.expect(kind, Stage.SEATED)
-            run.rounds.take(peer.name, message.update, now)
+            training.rounds.take(peer.name, message.update, now)
         elif kind == "ready":
             peer.expect(kind, *FOLLOWING)
-            run.membership.take_ready(peer, message.ready.round, now)
+            training.membership.take_ready(peer, message.ready.round, now)
         elif kind == "leave":
             peer.expect(kind, *FOLLOWING)
-            run.membership.take_leave(peer, message.leave)
+            training.membership.take_leave(peer, message.leave)
         elif kind == "replayed":
-            run.recovery.take(peer, message.replayed)
+            training.recovery.take(peer, message.replayed)
         elif kind == "replay_end":
-            run.recovery.end_replay(peer)
+            training.recovery.end_replay(peer)
         else:
             raise ProtocolError(f"{kind} is out of order")
 

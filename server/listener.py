@@ -1,8 +1,10 @@
 """The master's gRPC server: its port, its TLS and its keepalive."""
 
+import resource
 import socket
 
 from ef21.common.errors import InputError
+from ef21.common.limits import MAX_WORKERS
 from ef21.common.net.address import Address
 from ef21.common.net.runtime import grpc
 from ef21.common.wire.chunks import MAX_FRAME_BYTES
@@ -19,6 +21,15 @@ def require_free(address: Address) -> None:
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise InputError(f"cannot listen on {address}: {cause}") from None
+
+
+def allow_many_connections() -> None:
+    """Each worker takes two descriptors, and the usual soft limit is 1,024."""
+    wanted = 4 * MAX_WORKERS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def bind(

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, Protocol
 
 from ef21.common import tensor_files
-from ef21.common.errors import Error
+from ef21.common.errors import Diverged, Error
 from ef21.common.net.address import Address
 from ef21.common.net.channels import SERVICE
 from ef21.common.net.runtime import grpc
@@ -87,6 +87,7 @@ class Master:
         if self._crash is not None:
             raise self._crash
         try:
+            self._settle_fallbacks()
             return self._results.close(self._end), self._end.error
         except OSError as error:
             raise self._end.error or self._disk_error(error) from None
@@ -95,6 +96,16 @@ class Master:
 
     def stop(self, error: Error | None = None) -> None:
         self._perform(self.coordinator.stop(time.monotonic(), error))
+
+    def _settle_fallbacks(self) -> None:
+        training = self.coordinator.training
+        if self._end.status == "done":
+            self._store.fallbacks.clear()
+        elif self._end.status == "diverged" and training is not None:
+            healthy = training.run.round - training.rounds.skipped_rounds
+            if (kept := self._store.fallbacks.fall_back(healthy)) is not None:
+                advice = f"{self._end.error}; the checkpoint holds round {kept}"
+                self._end = End("diverged", Diverged(advice))
 
     async def _serve(self, _: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
         if not self.identity.admits(context.invocation_metadata()):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ef21.common.errors import Error
+from ef21.common.errors import Error, TryAgain
 from ef21.common.wire import buffers as wire_buffers
 from ef21.server import buffers, catch_up
 from ef21.server.actions import Download, SendEach
@@ -12,6 +12,7 @@ from ef21.server.rounds import Rounds
 from ef21.server.run import Run
 from ef21.v1.master_pb2 import Admission, Downstream, Finish, Leave, Snapshot
 from ef21.v1.model_pb2 import Spans
+from ef21.v1.round_pb2 import Broadcast
 
 
 class Membership:
@@ -20,6 +21,8 @@ class Membership:
         self._rounds = rounds
         self._peers = peers
         self.backlogs: dict[Peer, catch_up.Backlog] = {}
+        self._unread: dict[int, int] = {}
+        self._rested: set[int] = set()
         self._away: dict[str, float] = {}
         """When each member without a connection was last heard."""
         self._parting_buffers: dict[str, dict[int, Tensor]] = {}
@@ -55,7 +58,7 @@ class Membership:
         if member is not None:
             if member.status == "active" and not register.drifted:
                 self._peers.warn(f"{peer.name} is back without its state, and joins anew")
-            member.status = "lost"
+            member.status = "retired"
         if missed is not None:
             self._start_following(peer, now)
             self._resume(peer, missed, Admission())
@@ -74,6 +77,25 @@ class Membership:
         self._start_following(peer, now)
         self._peers.send(peer, Downstream(admission=Admission(snapshot=snapshot)))
         self._peers.actions.append(Download(peer.connection, spans))
+
+    def overflowing(self, broadcast: Broadcast, size: int, now: float) -> dict[Peer, Error]:
+        """Note a broadcast, and return the peers for whom too many are queued."""
+        found: dict[Peer, Error] = {}
+        for peer, backlog in self.backlogs.items():
+            try:
+                backlog.add(broadcast.round, size, now)
+            except Error as error:
+                found[peer] = error
+        # Under a deadline, a member that is stuck in its step reads nothing.
+        stuck = set(broadcast.absent) - self._rested
+        self._unread = {member: self._unread.get(member, 0) + size for member in stuck}
+        self._rested = set(broadcast.resting)
+        for peer in self._peers.at(Stage.SEATED) if stuck else ():
+            if self._unread.get(peer.hello.id, 0) > 4 * size + catch_up.backlog_limit(
+                self._run.state
+            ):
+                found[peer] = TryAgain("it is too many rounds behind, and must join anew")
+        return found
 
     def take_ready(self, peer: Peer, number: int, now: float) -> None:
         # A worker goes on reporting until the roster that seats it arrives.
@@ -98,18 +120,18 @@ class Membership:
             if error is None:
                 self._away.setdefault(peer.name, peer.heard)
             else:
-                member.status = "lost"
+                member.status = "retired"
 
     def expire(self, now: float) -> None:
         grace = self._run.record.job.cluster.grace
         for name in [name for name, heard in self._away.items() if now - heard >= grace]:
             del self._away[name]
-            self.retire(name, f"has not been heard from for {grace:g} s")
+            self._give_up_on(name, f"has not been heard from for {grace:g} s")
 
-    def retire(self, name: str, cause: str) -> None:
+    def _give_up_on(self, name: str, cause: str) -> None:
         member = self._run.record.members.get(name)
         if member is not None and member.status == "active":
-            member.status = "gone"
+            member.status = "overdue"
             self._peers.warn(f"{name} {cause}; its data is missing after round {self._run.round}")
 
     def take_leave(self, peer: Peer, leave: Leave) -> None:
@@ -123,12 +145,12 @@ class Membership:
         # The last to leave waits for the final checkpoint. So does one with buffers to merge,
         # unless a further round shows that it left early.
         if not seated or (not changed and self.active()):
-            self.finish(peer, Finish())
+            self._peers.finish(peer, Finish())
 
     def release_leavers(self) -> None:
         self._parting_buffers.clear()
         for peer in self._peers.at(Stage.LEAVING):
-            self.finish(peer, Finish())
+            self._peers.finish(peer, Finish())
 
     def merge_parting_buffers(self) -> Finish:
         """Make the last shared buffers, from the members who leave together at the end."""
@@ -138,16 +160,14 @@ class Membership:
         self._run.state.set_buffers(merged)
         return Finish(buffers=wire_buffers.encode(merged))
 
-    def finish(self, peer: Peer, finish: Finish) -> None:
-        peer.stage = Stage.FINISHED
-        self._peers.send(peer, Downstream(finish=finish))
-
     def _continues(self, peer: Peer, member: Member) -> bool:
         """Whether the worker's g_i holds every update that the master has from it."""
         assert peer.position is not None
         same_epoch = peer.position.epoch == self._run.state.position.epoch
+        if same_epoch and not peer.register.HasField("sequence"):
+            return False
         made = peer.register.sequence if same_epoch else 0
-        sound = member.id == peer.hello.id and member.status != "lost"
+        sound = member.id == peer.hello.id and member.status != "retired"
         return sound and 0 <= made - self._rounds.received(peer.name) <= 1
 
     def _start_following(self, peer: Peer, now: float) -> None:

@@ -9,7 +9,7 @@ from ef21.common.history import Position
 from ef21.common.manifest import Manifest
 from ef21.common.wire import failures
 from ef21.server.actions import Action, Notice, Refuse, Send
-from ef21.v1.master_pb2 import Downstream, Hello, Register
+from ef21.v1.master_pb2 import Downstream, Finish, Hello, Register
 
 
 class Stage(Enum):
@@ -82,6 +82,10 @@ class Peers:
 
     def send(self, peer: Peer, message: Downstream) -> None:
         self.actions.append(Send((peer.connection,), message))
+
+    def finish(self, peer: Peer, finish: Finish) -> None:
+        peer.stage = Stage.FINISHED
+        self.send(peer, Downstream(finish=finish))
 
     def refuse(self, connection: int, error: Error) -> None:
         self.actions.append(Refuse(connection, Downstream(failure=failures.encode(error))))

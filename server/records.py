@@ -14,8 +14,8 @@ class Member:
 
     id: int
     samples: int
-    status: Literal["active", "left", "gone", "lost"] = "active"
-    """A `gone` member may take its seat back until the epoch ends. A `lost` one may not."""
+    status: Literal["active", "left", "overdue", "retired"] = "active"
+    """One that is `overdue` may take its seat back until the epoch ends, unlike one `retired`."""
     applied: int = 0
     """The sequence number of its last update that was applied."""
     in_step: bool = False

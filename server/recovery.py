@@ -26,7 +26,7 @@ class Recovery:
         self._last_arrival: float | None = None
         self.replayed = 0
         cluster = run.record.job.cluster
-        # After a stop, people start each host by hand. After a crash, workers are already dialling.
+        # After a stop, people start each host by hand. After a crash, workers dial by themselves.
         self._wait = cluster.patience if run.record.stopped else cluster.grace
 
     def arrived(self, now: float) -> None:
@@ -82,7 +82,7 @@ class Recovery:
         for name, member in record.members.items():
             # A replay restores ĝ but not g, so nobody can continue in the old epoch.
             if self.replayed or name not in returned.values():
-                member.status = "lost"
+                member.status = "retired"
         taken_back = f", {self.replayed} broadcasts past the checkpoint" if self.replayed else ""
         self._peers.note(f"resuming after round {number}{taken_back}")
 

@@ -8,7 +8,7 @@ from ef21.common.errors import ProtocolError
 from ef21.common.ledger import Ledger, Totals
 from ef21.common.limits import MAX_METRICS, METRIC_ROUNDS
 from ef21.common.metrics_log import POOLED, MetricsLog
-from ef21.common.names import check_name, printable
+from ef21.common.names import check_name, natural_order, printable
 from ef21.common.run_folder import RunFolder
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import as_toml
@@ -28,6 +28,7 @@ class Results:
         self._metrics = MetricsLog(folder.metrics)
         self._events = folder.events.open("a", encoding="utf-8", buffering=1)
         self._written_job: Job | None = None
+        self._reported: dict[tuple[str, str], int] = {}
 
     @property
     def round(self) -> int:
@@ -47,13 +48,16 @@ class Results:
             check_name(series.name, "a metric's name")
             if not len(series.rounds) == len(series.values) == len(series.counts):
                 raise ProtocolError("a metric's rounds, values and counts differ in number")
-            if not all(series.counts) or max(series.rounds, default=0) > self.round:
-                raise ProtocolError("a metric has a count of zero, or a round yet to come")
+            if not all(series.counts):
+                raise ProtocolError("a metric has a count of zero")
         for series in report.series:
             for number, value, count in zip(
                 series.rounds, series.values, series.counts, strict=True
             ):
-                self._metrics.add(number, worker, series.name, value, count)
+                # A worker repeats what a broken connection may have swallowed.
+                if self._reported.get((worker, series.name), -1) < number <= self.round:
+                    self._reported[worker, series.name] = number
+                    self._metrics.add(number, worker, series.name, value, count)
 
     def refresh(self) -> Summary:
         """Bring the files up to date, and return the state of the run."""
@@ -91,6 +95,7 @@ class Results:
         pooled = self._metrics.latest[POOLED]
         sites = dict(training.run.record.sites) if training else {}
         sites |= {p.name: Site() for p in self._coordinator.peers if p.name not in sites}
+        by_name = sorted(sites.items(), key=lambda item: natural_order(item[0]))
         summary = Summary(
             status="waiting",
             time=time.time(),
@@ -100,7 +105,7 @@ class Results:
             test_accuracy=pooled.get("test_accuracy"),
             metrics=dict(pooled),
             method=job.method.name,
-            workers=[self._summarize_worker(name, site) for name, site in sites.items()],
+            workers=[self._summarize_worker(name, site) for name, site in by_name],
             resyncs=sum(site.resyncs for site in sites.values()),
         )
         if training is not None:

@@ -40,7 +40,14 @@ class Saving:
     @property
     def current(self) -> bool:
         """The checkpoint last written holds the state as it is now."""
-        return self._position == self._run.state.position and self._disk is not _Disk.WRITING
+        return not self.outdated and self._disk is not _Disk.WRITING
+
+    @property
+    def outdated(self) -> bool:
+        return self._position != self._run.state.position
+
+    def cancel(self) -> None:
+        self._wanted, self._barrier = None, False
 
     def request(self, *, barrier: bool = False, all_sites_model: bool = False) -> None:
         """Ask for a checkpoint. With a `barrier`, nothing changes until it is on the disk."""
@@ -73,7 +80,7 @@ class Saving:
     def _due(self, now: float) -> bool:
         state = self._run.state
         # While no gradient is finite the run may be diverging, and the last checkpoint is better.
-        if self._position == state.position or self._rounds.skipped_rounds:
+        if not self.outdated or self._rounds.skipped_rounds:
             return False
         # Everyone keeps the broadcasts since the last checkpoint, so their size is bounded too.
         limit = max(_LEAST_HISTORY_BYTES, state.replica.x.nbytes // 8)

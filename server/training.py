@@ -9,6 +9,7 @@ from ef21.common.errors import Diverged, Error
 from ef21.server import normalization, step_sizes
 from ef21.server.actions import End, Send
 from ef21.server.balancer import Balancer
+from ef21.server.ending import Ending
 from ef21.server.membership import Membership
 from ef21.server.peers import FOLLOWING, Peer, Peers, Stage
 from ef21.server.records import Member
@@ -18,17 +19,14 @@ from ef21.server.run import Run
 from ef21.server.saving import Saving
 from ef21.v1.master_pb2 import Downstream, Finish
 
-_FAREWELL_SECONDS = 5.0
-_ADMITTED = (*FOLLOWING, Stage.LEAVING, Stage.FINISHED)
+_STOP_SECONDS = 5.0
 
 
 class Phase(Enum):
     RECOVERING = auto()
     GATHERING = auto()
     TRAINING = auto()
-    SAVING_LAST = auto()
-    PARTING = auto()
-    ENDED = auto()
+    ENDING = auto()
 
 
 class Training:
@@ -54,12 +52,13 @@ class Training:
         self.phase = Phase.RECOVERING if loaded else Phase.GATHERING
         self.started = False
         self._resumed = loaded
-        self._deserted_since = now if self.recovery.expected and not run.record.stopped else None
+        self.ending: Ending | None = None
+        # After a crash the workers are there. After a stop, people may take days to start them.
+        self._expects_workers = bool(self.recovery.expected) and not run.record.stopped
+        self._deserted_since: float | None = None
+        self._terms_are_new = loaded
         self._owes_all_sites_model = False
         self._next_complaint = 0.0
-        self._end = End("done")
-        self._finish = Finish()
-        self._parting_since = 0.0
         run.record.stopped = False
         if run.record.done:
             # The master died between its last checkpoint and its summary.
@@ -70,7 +69,7 @@ class Training:
 
     def advance(self, now: float) -> None:
         """Do all that the events so far allow."""
-        if self.phase is Phase.ENDED:
+        if self.ending is not None and self.ending.over:
             return
         try:
             if not self.saving.holding:
@@ -78,13 +77,8 @@ class Training:
             self.saving.poll(now, periodic=self.phase is Phase.TRAINING)
         except Diverged as error:
             self.diverge(error)
-        if self.phase is Phase.SAVING_LAST and not self.saving.holding:
-            self._part(now)
-        if self.phase is Phase.PARTING:
-            timeout = _FAREWELL_SECONDS if self._end.status == "stopped" else self._grace
-            if not self._peers or now - self._parting_since >= timeout:
-                self.phase = Phase.ENDED
-                self._peers.actions.append(self._end)
+        if self.ending is not None and not self.saving.holding:
+            self.ending.advance(now)
 
     def tick(self, now: float) -> None:
         if self.phase in (Phase.GATHERING, Phase.TRAINING):
@@ -92,39 +86,36 @@ class Training:
         if self.phase is Phase.TRAINING:
             self._name_stragglers(now)
         patience = self.run.record.job.cluster.patience
-        if self._peers:
+        if self._peers or not self._expects_workers or self.ending is not None:
             self._deserted_since = None
-        elif self._deserted_since is not None and now - self._deserted_since >= patience:
+        elif self._deserted_since is None:
+            self._deserted_since = now
+            self._peers.note(f"no worker is connected; waiting {patience:g} s for one")
+        elif now - self._deserted_since >= patience:
             cause = f"every worker is gone, and none has come in {patience:g} s"
             advice = f"start the master on the same folder to resume from round {self.run.round}"
             self.end(End("failed", Error(f"{cause}; {advice}")))
 
-    @property
-    def ending(self) -> bool:
-        return self.phase in (Phase.SAVING_LAST, Phase.PARTING, Phase.ENDED)
-
     def end(self, end: End, finish: Finish | None = None) -> None:
         """Save the run, then tell the workers."""
-        if not self.ending:
-            # Half a replay is no state to save. The checkpoint and the workers still have it all.
-            if self.phase is not Phase.RECOVERING:
-                self.saving.request(barrier=True)
-            self.phase, self._end = Phase.SAVING_LAST, end
-            self._finish = finish or Finish(stopped=end.status == "stopped")
-            self.run.record.done = end.status == "done"
-            self.run.record.stopped = True
+        if self.ending is not None:
+            return
+        # Half a replay is no state to save. The checkpoint and the workers still have it all.
+        if self.phase is not Phase.RECOVERING:
+            self.saving.request(barrier=True)
+        self.run.record.done, self.run.record.stopped = end.status == "done", True
+        stopped = end.status == "stopped"
+        # A stopped worker saves its state when its step ends.
+        seconds = _STOP_SECONDS + 2 * self.rounds.last_duration if stopped else self._grace
+        self.phase = Phase.ENDING
+        self.ending = Ending(self.run, self._peers, end, finish or Finish(stopped=stopped), seconds)
 
     def diverge(self, cause: Diverged) -> None:
-        """End without saving, so that the last good checkpoint stays."""
-        if self.phase is not Phase.ENDED:
-            error = Diverged(
-                f"the run diverged by round {self.run.round + 1}: {cause}. Lower the step size"
-            )
-            for peer in self._peers:
-                self._peers.refuse(peer.connection, error)
-                self._peers.remove(peer)
-            self.phase = Phase.ENDED
-            self._peers.actions.append(End("diverged", error))
+        """End without saving, so that a good checkpoint stays."""
+        text = f"the run diverged by round {self.run.round + 1}: {cause}. Lower the step size"
+        self.saving.cancel()
+        self.phase, self.run.record.done = Phase.ENDING, False
+        self.ending = Ending(self.run, self._peers, End("diverged", Diverged(text)), Finish(), 0.0)
 
     @property
     def _grace(self) -> float:
@@ -159,12 +150,12 @@ class Training:
             return
         if present < needed or self._peers.at(Stage.NEEDS_SNAPSHOT, Stage.CATCHING_UP):
             return
-        self.phase, self.started, self.rounds.opened = Phase.TRAINING, True, now
+        self.phase, self.rounds.opened = Phase.TRAINING, now
+        self.started = self._expects_workers = True
         if self._peers.at(Stage.READY) or len(self.membership.active()) < len(self._members):
             self._reseat(now)
             # Until this epoch is on the disk, a second crash could revive the history it ends.
-            if self._resumed:
-                self.saving.request(barrier=True)
+            self.saving.request(barrier=self._resumed)
 
     def _train(self, now: float) -> None:
         self.rounds.recount()
@@ -185,10 +176,7 @@ class Training:
             self._conclude()
         elif self._peers.at(Stage.READY):
             self._reseat(now)
-        elif self._deserted_since is None and not self._peers:
-            self._deserted_since = now
-            patience = self.run.record.job.cluster.patience
-            self._peers.warn(f"every worker is gone; waiting {patience:g} s for one to come")
+        elif self.saving.outdated:
             self.saving.request()
 
     def _left_together(self) -> bool:
@@ -206,7 +194,9 @@ class Training:
             record.all_sites_round = self.run.round
             self.saving.request(all_sites_model=True)
             return
-        for name, error in step_sizes.dissenters(held, self._members, self.rounds.skippers).items():
+        # A resumed run may have another step size than the updates that waited for it.
+        dissenters = step_sizes.dissenters(held, self._members, self.rounds.skippers)
+        for name, error in () if self._terms_are_new else dissenters.items():
             if self._members[name].in_step:
                 self.end(End("failed", error))
                 return
@@ -215,6 +205,7 @@ class Training:
         for name, update in held.items():
             if update.skipped and not record.sites[name].skipped_batches:
                 self._peers.warn(f"{name} skipped a batch whose gradient was not finite")
+        self._terms_are_new = False
         self.membership.release_leavers()
         joiners = self.membership.seat_ready()
         self.rounds.allowances = self._balancer.steer(held, now)
@@ -243,11 +234,8 @@ class Training:
         followers = [peer.connection for peer in self._peers.at(*FOLLOWING)]
         self._peers.actions.append(Send(followers, message))
         size = len(self.run.state.history.entries[-1][1])
-        for peer, backlog in list(self.membership.backlogs.items()):
-            try:
-                backlog.add(self.run.round, size, now)
-            except Error as error:
-                self._expel(peer, error)
+        for peer, error in self.membership.overflowing(message.broadcast, size, now).items():
+            self._expel(peer, error)
         if joiners and self.run.round:
             self._peers.note(f"from round {self.run.round + 1}, seated: {', '.join(joiners)}")
 
@@ -263,17 +251,6 @@ class Training:
                 f"waiting {waited:.0f} s after round {self.run.round} for {', '.join(names)}: "
                 f"alive, but has not {owed}"
             )
-
-    def _part(self, now: float) -> None:
-        self.phase, self._parting_since = Phase.PARTING, now
-        for peer in self._peers:
-            has_replica = peer.stage in _ADMITTED or (self._finish.stopped and peer.hello.returning)
-            if self._end.error is not None or not has_replica:
-                cause = self._end.error or Error("the run ended before this worker was admitted")
-                self._peers.refuse(peer.connection, cause)
-                self._peers.remove(peer)
-            elif peer.stage is not Stage.FINISHED:
-                self.membership.finish(peer, self._finish)
 
     @property
     def _members(self) -> dict[str, Member]:

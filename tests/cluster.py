@@ -119,7 +119,7 @@ class ThreadCluster:
 
 
 def run_ef21(*arguments):
-    from ef21.cli.main import main
+    from ef21.__main__ import main
 
     sys.argv = ["ef21", *arguments]
     main()

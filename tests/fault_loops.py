@@ -12,7 +12,7 @@ from torch import nn
 import ef21
 
 
-def train(connection, *, width=16, rounds=None, events=None, **keywords):
+def train(connection, *, width=16, events=None, **keywords):
     """Fit a linear map. `events` maps a round to what happens before its step; see `happen`."""
     torch.manual_seed(0)
     model = nn.Linear(width, width)
@@ -22,7 +22,7 @@ def train(connection, *, width=16, rounds=None, events=None, **keywords):
             signal.signal(signal.SIGTERM, lambda *_: optimizer.stop())
             print("seated after round", optimizer.round)
             events = dict(events or {})
-            while optimizer.round < (rounds or optimizer.job.rounds):
+            while optimizer.round < optimizer.job.rounds:
                 seed = 1000 * optimizer.round + connection["index"]
                 inputs = torch.randn(8, width, generator=torch.Generator().manual_seed(seed))
                 optimizer.zero_grad()
@@ -32,6 +32,9 @@ def train(connection, *, width=16, rounds=None, events=None, **keywords):
                     if event:
                         happen(model, optimizer, *event)
                 optimizer.step()
+            if "end" in events:
+                happen(model, optimizer, *events["end"])
+                optimizer.log(finished=1)
     except ef21.Error as error:
         print("ef21:", error)
         sys.exit(error.exit_status)

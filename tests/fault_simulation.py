@@ -115,7 +115,7 @@ class Worker:
         message = Upstream(update=Update(step_sizes=[0.1]))
         participant.contribute(Observation(gradient, 0.5, 0.1), message.update)
         key = (message.update.epoch, participant.id, participant.sequence)
-        self.world.estimates[key] = participant.method.estimate.clone()
+        self.world.estimates[key] = participant.round, participant.method.estimate.clone()
         self.wire.up.append(message)
 
     def receive(self, message):
@@ -130,7 +130,7 @@ class Worker:
                 self.snapshot_round = message.admission.snapshot.position.round
             self.wire.up.extend(participant.receive(message))
         except Error as error:
-            expected = ("already connected", "run has ended", "run ended", "master stopped")
+            expected = ("already connected", "run ended", "master stopped", "has stopped")
             if not (isinstance(error, TryAgain) or any(text in str(error) for text in expected)):
                 raise
             self.hang_up()
@@ -266,8 +266,9 @@ class World:
         if training.phase is not Phase.TRAINING or not members:
             return
         epoch = state.position.epoch
-        start = self.estimates.setdefault(epoch, state.replica.estimate.clone())
-        each = [self.estimates[epoch, m.id, m.applied] if m.applied else start for m in members]
+        start = self.estimates.setdefault(epoch, (run.round, state.replica.estimate.clone()))
+        known = [self.estimates[epoch, m.id, m.applied] if m.applied else start for m in members]
+        each = [g_i * (1 - self.job.step.fade) ** (run.round - since) for since, g_i in known]
         g = getattr(run.downlink, "aggregate", state.replica.estimate)
         assert (g - sum(each) / len(each)).abs().max() < 1e-4, "g is not the mean of the g_i"
 

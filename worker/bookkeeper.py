@@ -1,5 +1,6 @@
 """Entering one connection's messages into the worker's own ledger."""
 
+import contextlib
 import threading
 
 from ef21.common.ledger import Entry, Meter
@@ -30,6 +31,12 @@ class Bookkeeper:
             early, self._early, self._meter = self._early or [], None, meter
             for sent, entry in early:
                 self._enter(sent, entry)
+
+    def flush(self) -> None:
+        # A full disk is reported to the training loop, at the write that overflows the buffer.
+        with self._lock, contextlib.suppress(OSError):
+            if self._meter is not None:
+                self._meter.flush()
 
     def close(self) -> None:
         with self._lock:

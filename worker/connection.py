@@ -19,6 +19,7 @@ from ef21.v1.master_pb2 import Downstream, Progress, Upstream
 from ef21.worker.bookkeeper import Bookkeeper
 
 _TICK_SECONDS = 0.1
+_FLUSH_TICKS = 5
 _HEARTBEAT_BYTES = 2
 
 
@@ -27,6 +28,8 @@ class Endpoint:
     address: Address
     token: Token
     insecure: bool = False
+    wait: float | None = None
+    """How long to keep dialling, in place of the defaults."""
 
 
 class Connection:
@@ -57,6 +60,10 @@ class Connection:
         self._verdict: str | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="ef21-watchdog", daemon=True).start()
+
+    @property
+    def broken(self) -> bool:
+        return not self._call.is_active()
 
     def send(self, messages: Iterable[Upstream]) -> None:
         if messages:
@@ -133,6 +140,8 @@ class Connection:
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
             self._ticks += 1
+            if self._ticks % _FLUSH_TICKS == 0:
+                self._book.flush()
             since = self._waiting_since
             if since is not None and (self._ticks - since) * _TICK_SECONDS > self.silence:
                 self._verdict = f"no answer in {self.silence:.0f} s"

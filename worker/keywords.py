@@ -2,18 +2,18 @@
 
 import difflib
 import os
-import socket
 from pathlib import Path
 from typing import Any, TypedDict
 
 from ef21.common import methods
 from ef21.common.errors import InputError
-from ef21.common.limits import MAX_NAME_LENGTH
 from ef21.common.net.address import Address
 from ef21.common.net.tokens import Token
 from ef21.common.settings.choices import Choices
 from ef21.common.settings.job import MethodSettings, StepSettings
 from ef21.worker.connection import Endpoint
+from ef21.worker.home import Home
+from ef21.worker.introduction import Introduction
 from ef21.worker.link import Link
 
 
@@ -61,7 +61,7 @@ _TORCH_KEYWORDS = {
 def open_link(keywords: Keywords, lr: float | None) -> Link:
     """Keywords win over the environment, which `ef21 run -- COMMAND` sets."""
     given: dict[str, Any] = {key: value for key, value in keywords.items() if value is not None}
-    for key in given.keys() - Keywords.__annotations__.keys():
+    if key := min(given.keys() - Keywords.__annotations__.keys(), default=None):
         close = difflib.get_close_matches(key, Keywords.__annotations__, 1)
         instead = _TORCH_KEYWORDS.get(key, "".join(close))
         raise InputError(f"ef21.Optimizer has no keyword {key}{instead and f'; use {instead}'}")
@@ -74,26 +74,13 @@ def open_link(keywords: Keywords, lr: float | None) -> Link:
             raise InputError("lr and size are one setting; give only one of them")
         choices["step.size"] = _plain(lr)
     address = Address.parse(_required(given, "server"))
-    endpoint = Endpoint(
-        address, Token.read(_required(given, "token")), given.get("insecure", False)
-    )
+    token = Token.read(_required(given, "token"))
+    endpoint = Endpoint(address, token, given.get("insecure", False), given.get("wait"))
     index = given.get("index", _index_from_environment())
-    state_folder = os.environ.get("EF21_STATE")
-    return Link(
-        endpoint,
-        choices,
-        name=given.get("name"),
-        suggested_name=suggest_name(index),
-        index=index,
-        wait=given.get("wait"),
-        out=Path(given["out"]) if "out" in given else None,
-        state_folder=Path(state_folder) if state_folder else None,
-    )
-
-
-def suggest_name(index: int | None) -> str:
-    """The host's name, or nothing where the master can name the worker by its index."""
-    return socket.gethostname()[:MAX_NAME_LENGTH] if index is None else ""
+    introduction = Introduction(choices, given.get("name"), index)
+    folder = given.get("out", os.environ.get("EF21_STATE"))
+    home = Home(Path(folder), results="out" in given) if folder else None
+    return Link(endpoint, introduction, home)
 
 
 def _plain(value: Any) -> Any:

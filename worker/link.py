@@ -3,84 +3,42 @@
 import json
 import logging
 import random
-import secrets
 import time
-from pathlib import Path
 
 from ef21.common.errors import Error, InputError, ProtocolError, RunStopped, TryAgain, Unreachable
-from ef21.common.ledger import Ledger
-from ef21.common.limits import PROTOCOL_VERSION
 from ef21.common.names import check_name
-from ef21.common.run_folder import RunFolder
-from ef21.common.settings.choices import Choices, split_local
+from ef21.common.settings.choices import split_local
 from ef21.common.settings.job import Job
-from ef21.common.settings.resolve import amend, check_uplink, validate
+from ef21.common.settings.resolve import amend, validate
 from ef21.common.wire import failures
-from ef21.v1.master_pb2 import Downstream, Hello, Profile, Upstream, Welcome
-from ef21.worker import saved_state
+from ef21.v1.master_pb2 import Downstream, Profile, Upstream, Welcome
 from ef21.worker.connection import Connection, Endpoint
+from ef21.worker.home import Home
+from ef21.worker.introduction import Introduction
 
 log = logging.getLogger("ef21")
 
-FIRST_WAIT_SECONDS = 60.0
+_FIRST_WAIT_SECONDS = 60.0
 _GREETING_SECONDS = 20.0
 _FLUSH_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 1.0
 
 
 class Link:
-    """Who a worker is, where its master is, and the connection between them."""
-
     def __init__(
-        self,
-        endpoint: Endpoint,
-        choices: Choices,
-        *,
-        name: str | None = None,
-        suggested_name: str = "",
-        index: int | None = None,
-        wants_index: bool = False,
-        built_in: bool = False,
-        wait: float | None = None,
-        out: Path | None = None,
-        state_folder: Path | None = None,
+        self, endpoint: Endpoint, introduction: Introduction, home: Home | None = None
     ) -> None:
-        """`out` keeps a ledger, the state and the model. `state_folder` keeps the state alone."""
-        check_uplink(validate(choices))
-        if name is not None:
-            check_name(name, "a worker's name")
-        if index is not None and not 0 <= index < 1 << 31:
-            raise InputError(f"a worker's index counts from 0, so it cannot be {index}")
         self._endpoint = endpoint
-        self._wait = wait
-        self._local, shared = split_local(choices)
-        self.hello = Hello(
-            protocol=PROTOCOL_VERSION,
-            id=1 + secrets.randbelow((1 << 32) - 1),
-            name=name or suggested_name,
-            name_is_free=name is None,
-            index=index,
-            wants_index=wants_index,
-            built_in=built_in,
-            settings=json.dumps(shared),
-        )
-        self.run: int | None = None
-        self.stopping = False
+        self._local, _ = split_local(introduction.choices)
+        self.home = home
+        before = home.record if home else None
+        self.hello = introduction.hello(before)
+        self.run = before.run if before else None
         self.job = Job()
         """Once greeted, the run's job with this worker's own local keys."""
-        self._greeted = False
+        self._greeted = self._stopping = False
         self._profile: str | None = None
         self._connection: Connection | None = None
-        kept = out or state_folder
-        self.folder = RunFolder.claim(kept) if kept else None
-        self.keeps_results = out is not None
-        self._ledger: Ledger | None = None
-        if self.folder is not None:
-            try:
-                self._open(self.folder)
-            except Error:
-                self.folder.release()
-                raise
 
     @property
     def index(self) -> int | None:
@@ -107,89 +65,77 @@ class Link:
             except TryAgain as cause:
                 self.drop(cause)
 
-    def drop(self, cause: TryAgain) -> None:
-        if self._connection is not None:
-            self._connection.close()
+    def dial_once(self, seconds: float = _GREETING_SECONDS) -> Connection:
+        connection = Connection(self._endpoint, seconds, returning=self.hello.returning)
+        self._connection = connection
+        try:
+            connection.send([Upstream(hello=self.hello)])
+            self._accept(_expect(connection, "welcome").welcome)
+        except BaseException:
             self._connection = None
-        self.raise_if_stopping()
-        log.warning("lost the master at %s (%s); reconnecting", self._endpoint.address, cause)
-
-    def stop(self) -> None:
-        """Make the call that waits for the master raise `RunStopped`. Safe in a signal handler."""
-        self.stopping = True
-        if self._connection is not None:
-            self._connection.abort("stopped")
-
-    def close(self, error: Error | None = None, *, flush: bool = True) -> None:
-        """Hang up, telling the master of an `error` so that it need not wait for this worker."""
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            if error is not None:
-                connection.send([Upstream(failure=failures.encode(error))])
-            connection.close(flush_seconds=_FLUSH_SECONDS if flush else 0.0)
-        if self._ledger is not None:
-            self._ledger.close()
-            self._ledger = None
-        if self.folder is not None:
-            self.folder.release()
-
-    def flush_ledger(self) -> None:
-        if self._ledger is not None:
-            self._ledger.flush()
-
-    def _open(self, folder: RunFolder) -> None:
-        if record := saved_state.read_record(folder):
-            self.run, self.hello.id, self.hello.returning = record.run, record.id, True
-            if self.hello.name_is_free:
-                self.hello.name = record.name
-            if self.hello.wants_index and record.index is not None:
-                self.hello.index = record.index
-        elif self.keeps_results:
-            folder.require_unused()
-        if self.keeps_results:
-            self._ledger = Ledger(folder.bandwidth)
-
-    def _dial(self) -> Connection:
-        default = self.job.cluster.patience if self._greeted else FIRST_WAIT_SECONDS
-        wait = default if self._wait is None else self._wait
-        deadline, pause, address = time.monotonic() + wait, 0.02, self._endpoint.address
-        patient_until = None if self._greeted else time.monotonic() + 2
-        while True:
-            self.raise_if_stopping()
-            silence = min(_GREETING_SECONDS, max(2.0, deadline - time.monotonic()))
-            connection = Connection(self._endpoint, silence, returning=self.hello.returning)
-            self._connection = connection
-            try:
-                self._greet(connection)
-                return connection
-            except BaseException as cause:
-                self._connection = None
-                connection.close()
-                if not isinstance(cause, TryAgain):
-                    raise
-                if time.monotonic() >= deadline:
-                    raise Unreachable(
-                        f"cannot reach the master at {address} after {wait:g} s: {cause}"
-                    ) from None
-                if patient_until is not None and time.monotonic() >= patient_until:
-                    log.warning("waiting up to %g s for the master at %s: %s", wait, address, cause)
-                    patient_until = None
-            # Its own generator, since the user's random state must not depend on the network.
-            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-
-    def _greet(self, connection: Connection) -> None:
-        connection.send([Upstream(hello=self.hello)])
-        self._accept(_expect(connection, "welcome").welcome)
-        connection.book_as(self.hello.name, self._ledger)
+            connection.close()
+            raise
+        connection.book_as(self.hello.name, self.home.ledger if self.home else None)
         grace = self.job.cluster.grace
         connection.silence, connection.progress_seconds = 3 * grace, grace / 8
         if self._profile is not None:
             connection.send([Upstream(profile=Profile(text=self._profile))])
+        return connection
+
+    def drop(self, cause: TryAgain) -> None:
+        if (connection := self._connection) is not None:
+            self._connection = None
+            connection.close()
+            self.raise_if_stopping()
+            log.warning("lost the master at %s (%s); reconnecting", self._endpoint.address, cause)
+
+    def stop(self) -> None:
+        """Make the call that waits for the master raise `RunStopped`. Safe in a signal handler."""
+        self._stopping = True
+        if (connection := self._connection) is not None:
+            connection.abort("stopped")
+
+    def raise_if_stopping(self) -> None:
+        if self._stopping:
+            raise RunStopped(1)
+
+    def close(self, error: Error | None = None, *, flush: bool = True) -> None:
+        """Hang up, telling the master of an `error` so that it need not wait for this worker."""
+        connection, self._connection = self._connection, None
+        try:
+            if connection is not None:
+                if error is not None:
+                    connection.send([Upstream(failure=failures.encode(error))])
+                connection.close(flush_seconds=_FLUSH_SECONDS if flush else 0.0)
+        finally:
+            if self.home is not None:
+                self.home.close()
+
+    def _dial(self) -> Connection:
+        address, wait = self._endpoint.address, self._endpoint.wait
+        if wait is None:
+            wait = self.job.cluster.patience if self._greeted else _FIRST_WAIT_SECONDS
+        began, pause, explained = time.monotonic(), 0.02, self._greeted
+        while True:
+            self.raise_if_stopping()
+            try:
+                left = began + wait - time.monotonic()
+                return self.dial_once(min(_GREETING_SECONDS, max(2.0, left)))
+            except TryAgain as cause:
+                waited = time.monotonic() - began
+                if waited >= wait:
+                    message = f"cannot reach the master at {address} after {wait:g} s: {cause}"
+                    raise Unreachable(message) from None
+                if waited >= 2 and not explained:
+                    log.warning("waiting up to %g s for the master at %s: %s", wait, address, cause)
+                    explained = True
+            # Its own generator, since the user's random state must not depend on the network.
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _accept(self, welcome: Welcome) -> None:
         if self.hello.returning and welcome.run != self.run:
-            where = f"the state in {self.folder.path}" if self.folder else "this worker's state"
+            where = f"the state in {self.home.folder.path}" if self.home else "this worker's state"
             raise InputError(f"{where} is from another run than the master's")
         try:
             self.job = amend(validate(dict(json.loads(welcome.job))), self._local)
@@ -199,10 +145,6 @@ class Link:
         self.run, self.hello.name, self._greeted = welcome.run, welcome.name, True
         if welcome.HasField("index"):
             self.hello.index = welcome.index
-
-    def raise_if_stopping(self) -> None:
-        if self.stopping:
-            raise RunStopped(1)
 
 
 def _expect(connection: Connection, kind: str) -> Downstream:

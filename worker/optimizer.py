@@ -19,7 +19,7 @@ from ef21.worker.keywords import Keywords, open_link
 from ef21.worker.link import Link
 from ef21.worker.loop_position import LoopPosition
 from ef21.worker.schedulers import Schedulers
-from ef21.worker.session import Session, Site
+from ef21.worker.session import Holdings, Session
 
 Batch = TypeVar("Batch")
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
@@ -59,15 +59,15 @@ class Optimizer(torch.optim.Optimizer):
         binding = self._bind(model, params)
         if lr is None and "size" not in keywords:
             lr = self.param_groups[0].get("lr")
-        self._join(open_link(keywords, lr), Site(int(samples or 0)), binding)
+        self._join(open_link(keywords, lr), Holdings(int(samples or 0)), binding)
 
     @classmethod
-    def over(cls, link: Link, site: Site, model: nn.Module) -> Self:
+    def over(cls, link: Link, holdings: Holdings, model: nn.Module) -> Self:
         """Join through an open link, as a worker does whose model depends on the job."""
         optimizer = cls.__new__(cls)
         with _closing_on_failure(link):
             binding = optimizer._bind(model, None)
-        optimizer._join(link, site, binding)
+        optimizer._join(link, holdings, binding)
         return optimizer
 
     @property
@@ -109,6 +109,8 @@ class Optimizer(torch.optim.Optimizer):
             gradient = None
 
         carried = participant.state.carried
+        if job.step.size != self.defaults["lr"]:
+            proposals.adopt_step_size(self.param_groups, self.defaults, job.step.size)
         self._schedulers.before_round(done, carried.scheduler_steps)
         groups = self.param_groups[: participant.state.manifest.groups]
         proposal = proposals.propose(groups, job, done)
@@ -123,15 +125,14 @@ class Optimizer(torch.optim.Optimizer):
 
         Every worker thus ends on the same round, however small its shard.
         """
-        limits = [limit for limit in (rounds, self.job.rounds) if limit is not None]
-        if not limits:
+        if rounds is None and self.job.rounds is None:
             raise InputError("batches() needs rounds, since the job sets none")
-        self._session.last_round = min(limits)
+        self._session.horizon = rounds
         try:
             self._session.await_turn()
             yield from self._loop.cycle(loader, lambda: not self._session.at_end)
         finally:
-            self._session.last_round = self.job.rounds
+            self._session.horizon = None
 
     def log(self, *, count: int = 1, **metrics: SupportsFloat) -> None:
         """Report means over `count` samples. The master shows them per worker and pooled."""
@@ -195,12 +196,12 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__([{"params": model.parameters()}] if params is None else params, {})
         return Binding(model, self.param_groups)
 
-    def _join(self, link: Link, site: Site, binding: Binding) -> None:
+    def _join(self, link: Link, holdings: Holdings, binding: Binding) -> None:
         self._link, self._loop = link, LoopPosition()
         with _closing_on_failure(link):
             self.defaults.update(proposals.defaults(link.join()))
             open_sessions.require_none(link.run)
-            self._session = Session(link, binding, site, self._loop)
+            self._session = Session(link, binding, holdings, self._loop)
         for group in self.param_groups:
             group.update(self.defaults | group)
         self._session.start()

@@ -58,7 +58,8 @@ class Participant:
         """It has had a replica of this run, so its weights are no longer the ones it came with."""
         self.sound = False
         """The replica is whole, and equals the master's at `state.position`."""
-        self.sequence = 0
+        self.sequence: int | None = None
+        """How many updates it has made in this epoch, or None if its g_i predates the epoch."""
         self.pending: Update | None = None
         """The update that g_i holds and no broadcast has confirmed yet."""
         self.replaced_frozen: set[str] = set()
@@ -96,12 +97,14 @@ class Participant:
                 spec.ClearField("digest")
         if self.sound:
             register.position.CopyFrom(self.state.position.encode())
-            register.sequence = self.sequence
+            if self.sequence is not None:
+                register.sequence = self.sequence
         return register
 
     def contribute(self, observation: Observation, update: Update, *, last: bool = False) -> None:
         """Run the method, and complete `update`, which becomes the pending one."""
-        assert self.may_contribute
+        assert self.pending is None
+        assert self.sequence is not None
         number = self.round + 1
         self._outbox.measure = measure = number % ERROR_ROUNDS == 1
         if number == 1 and self.job.method.init == "gradient" and observation.gradient is not None:
@@ -177,7 +180,7 @@ class Participant:
 
     def _start_download(self, wanted: Iterable[Span]) -> Iterable[Upstream]:
         wanted, state = list(wanted), self.state
-        self.sound, self.pending = False, None
+        self.sound, self.pending, self.sequence = False, None, None
         for key, vector in state.replica.vectors().items():
             if key != "x":
                 vector.zero_()

@@ -20,8 +20,16 @@ def defaults(job: Job) -> Group:
     return {"lr": step.size, "weight_decay": step.weight_decay, "momentum": 1 - job.method.eta}
 
 
+def adopt_step_size(groups: Sequence[Group], current: Group, size: float) -> None:
+    """Follow a master that has resumed with another `step.size`, in the groups that use it."""
+    for group in groups:
+        if group["lr"] == current["lr"]:
+            group["lr"] = size
+    current["lr"] = size
+
+
 def check_group(group: Group) -> None:
-    for key in _SHARED_KEYS & group.keys():
+    if key := min(_SHARED_KEYS & group.keys(), default=None):
         raise InputError(f"{key} cannot differ between parameter groups; pass it as a keyword")
 
 

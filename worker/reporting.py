@@ -17,6 +17,8 @@ class Reporter:
     def __init__(self) -> None:
         self._unsent: dict[str, dict[int, tuple[float, int]]] = {}
         """By name and round: the sum of value times count, and the sum of the counts."""
+        self.unconfirmed: list[Upstream] = []
+        """Reports that a broken connection may have swallowed. The master drops repeats."""
         self._last_time = 0.0
         self._last_round = 0
 
@@ -53,4 +55,10 @@ class Reporter:
                 series.values.extend(total / count for total, count in rounds.values())
                 series.counts.extend(count for _, count in rounds.values())
                 rounds.clear()
-        return [Upstream(report=report)] if report.series else []
+        messages = [Upstream(report=report)] if report.series else []
+        self.unconfirmed += messages
+        return messages
+
+    def confirm(self) -> None:
+        """The master has answered a message that followed them."""
+        self.unconfirmed.clear()

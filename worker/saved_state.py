@@ -19,7 +19,7 @@ class WorkerRecord(BaseModel):
     id: int
     name: str
     index: int | None
-    sequence: int
+    sequence: int | None
     uplink: str
 
 

@@ -1,16 +1,18 @@
 """Drives a participant over a link: each call returns once the master has answered it."""
 
+import contextlib
 import logging
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ef21.common import tensor_files
 from ef21.common.errors import Error, RunEnded, RunStopped, TryAgain, Unreachable
 from ef21.common.methods.base import Observation
+from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import as_toml
 from ef21.v1.master_pb2 import Upstream
 from ef21.v1.round_pb2 import Update
@@ -26,7 +28,7 @@ log = logging.getLogger("ef21")
 
 
 @dataclass(frozen=True)
-class Site:
+class Holdings:
     """What a worker tells the master of its data."""
 
     samples: int = 0
@@ -35,34 +37,44 @@ class Site:
 
 
 class Session:
-    def __init__(self, link: Link, binding: Binding, site: Site, loop: LoopPosition) -> None:
+    """The caller's thread does all the work. While it is away in user code, a second thread mends
+    a broken connection as far as registering, which keeps the seat and touches no tensor.
+    """
+
+    def __init__(self, link: Link, binding: Binding, data: Holdings, loop: LoopPosition) -> None:
         self._link = link
-        self._site = site
+        self._data = data
         self._loop = loop
-        self.job = link.job
-        place = zlib.crc32((site.digest or link.hello.name).encode())
-        seed = self.job.seed + 1 + (place if link.index is None else link.index)
-        self.participant = Participant(link.hello.id, self.job, binding, seed)
+        place = zlib.crc32((data.digest or link.hello.name).encode())
+        seed = link.job.seed + 1 + (place if link.index is None else link.index)
+        self.participant = Participant(link.hello.id, link.job, binding, seed)
         self.reporter = Reporter()
-        self.last_round = self.job.rounds
-        """Where the loop means to end, if that is known."""
+        self.horizon: int | None = None
+        """The round at which the loop means to end, if it has said."""
         self.closed = False
         self._registered_on: Connection | None = None
-        self._resumed = self._flushed = time.perf_counter()
+        self._turn = threading.RLock()
+        self._resumed = time.perf_counter()
+
+    @property
+    def job(self) -> Job:
+        """A master that resumes the run may change it."""
+        return self._link.job
 
     @property
     def at_end(self) -> bool:
-        return self.last_round is not None and self.participant.round >= self.last_round
+        return self._ends_by(self.participant.round)
 
     def start(self) -> None:
         """Wait for a seat, first completing the round in which this worker was stopped."""
         with self._guard():
-            if self._link.hello.returning and self._link.folder is not None:
-                self._loop.load_state(saved_state.restore(self._link.folder, self.participant))
+            if (home := self._link.home) and home.record:
+                self._loop.load_state(saved_state.restore(home.folder, self.participant))
             self._await_turn()
+        threading.Thread(target=self._stand_in, name="ef21-stand-in", daemon=True).start()
 
     def await_turn(self) -> None:
-        """A loop that met its `last_round` while resting is not due as soon as it goes on."""
+        """A loop that met its horizon while resting is not due as soon as it goes on."""
         if not self.closed:
             with self._guard():
                 self._await_turn()
@@ -71,70 +83,68 @@ class Session:
         """Play one round: contribute, then follow the broadcasts until this worker is due again."""
         participant, number = self.participant, self.participant.round
         began = time.perf_counter()
-        if self.closed or participant.round == self.job.rounds:
+        if self.closed or self.at_end:
             self.close()
-            raise RunEnded(f"the run has ended, after {participant.round} rounds")
+            raise RunEnded(f"the run has ended, after {number} rounds")
         proposal.compute_microseconds = round(1e6 * (began - self._resumed))
         with self._guard():
-            # A roster without a step discards the update, so what it held is sent again.
-            while participant.round == number:
+            while True:
                 message = Upstream(update=proposal)
-                participant.contribute(
-                    observation, message.update, last=number + 1 == self.last_round
-                )
+                participant.contribute(observation, message.update, last=self._ends_by(number + 1))
                 now = time.perf_counter()
                 message.update.compress_microseconds = round(1e6 * (now - began))
                 self._link.raise_if_stopping()
                 self._send([*self.reporter.due(number, now), message])
                 self._await_turn()
+                if participant.round > number or self.at_end:
+                    break
+                # A roster without a step has discarded the update, so what it held is sent again.
                 observation = replace(observation, gradient=None)
-        if began - self._flushed > 1:
-            self._flushed = began
-            self._link.flush_ledger()
+            self.reporter.confirm()
 
     def close(self) -> None:
         """Leave the run, and keep the results if there is a folder for them."""
-        if self.closed:
-            return
-        participant = self.participant
-        with self._guard():
-            self._send(self.reporter.take())
-            self._send(participant.leave())
-            self._follow(lambda: False)
+        if not self.closed:
+            with self._guard():
+                self._send([*self.reporter.take(), *self.participant.leave()])
+                self._follow(lambda: False)
 
     def abandon(self, cause: BaseException) -> None:
         """Hang up without leaving. After a stop or the loss of the master, the state is saved."""
-        if self.closed:
-            return
-        self.closed = True
-        if isinstance(cause, RunStopped | Unreachable):
-            self._save_state()
-            self._link.close(flush=self.participant.finish is not None)
-        else:
-            # The text of a user's exception may quote the site's data.
-            error = cause if isinstance(cause, Error) else Error(type(cause).__name__)
-            self._link.close(error)
+        with self._turn:
+            if self.closed:
+                return
+            self.closed = True
+            if isinstance(cause, RunStopped | Unreachable):
+                try:
+                    self._save_state()
+                finally:
+                    self._link.close(flush=self.participant.finish is not None)
+            else:
+                # The text of a user's exception may quote the site's data.
+                self._link.close(cause if isinstance(cause, Error) else Error(type(cause).__name__))
 
     def export(self, path: Path) -> None:
         binding = self.participant.binding
         frozen = {spec.name: binding.tensor(spec.name) for spec in binding.manifest.frozen}
-        tensor_files.write_model(path, self.participant.state, self._site.agreement, frozen)
+        tensor_files.write_model(path, self.participant.state, self._data.agreement, frozen)
 
-    @contextmanager
+    @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as cause:
-            self.abandon(cause)
-            raise
+        with self._turn:
+            try:
+                yield
+            except BaseException as cause:
+                self.abandon(cause)
+                raise
+
+    def _ends_by(self, number: int) -> bool:
+        rounds, horizon = self._link.job.rounds, self.horizon
+        return bool(rounds and number >= rounds) or (horizon is not None and number >= horizon)
 
     def _await_turn(self) -> None:
         participant = self.participant
-
-        def due() -> bool:
-            return participant.may_contribute or (self.at_end and participant.up_to_date)
-
-        self._follow(due)
+        self._follow(lambda: participant.may_contribute or (self.at_end and participant.up_to_date))
         participant.binding.publish()
         if self.closed and not self.at_end:
             raise RunEnded(f"the other workers ended the run, after {participant.round} rounds")
@@ -145,30 +155,52 @@ class Session:
         participant = self.participant
         while participant.finish is None and not done():
             try:
-                connection = self._connect()
-                connection.send(participant.receive(connection.receive()))
+                connection = self._registered_on or self._register(self._link.connection)
+                was_up_to_date = participant.up_to_date
+                replies = participant.receive(connection.receive())
+                if participant.up_to_date and not was_up_to_date:
+                    connection.send(list(self.reporter.unconfirmed))
+                connection.send(replies)
                 connection.round = participant.round
             except TryAgain as cause:
-                self._registered_on = None
-                self._link.hello.returning = participant.admitted
-                self._link.drop(cause)
+                self._drop(cause)
         if participant.finish is not None:
             self._conclude(stopped=participant.finish.stopped)
 
-    def _connect(self) -> Connection:
-        connection = self._link.connection
-        if connection is not self._registered_on:
-            register = self.participant.register()
-            site = self._site
-            register.samples, register.shard = site.samples, site.digest
-            register.agreement = site.agreement
-            connection.send([Upstream(register=register)])
-            self._registered_on = connection
+    def _register(self, connection: Connection) -> Connection:
+        register, data = self.participant.register(), self._data
+        register.samples, register.shard = data.samples, data.digest
+        register.agreement = data.agreement
+        connection.send([Upstream(register=register)])
+        self._registered_on = connection
         return connection
 
+    def _drop(self, cause: TryAgain) -> None:
+        self._registered_on = None
+        self._link.hello.returning = self.participant.admitted
+        self._link.drop(cause)
+
     def _send(self, messages: Iterable[Upstream]) -> None:
-        if self._registered_on is not None:
+        """What cannot be sent now is sent when the master has admitted this worker again."""
+        if self._registered_on is not None and self.participant.up_to_date:
             self._registered_on.send(messages)
+
+    def _stand_in(self) -> None:
+        while not self.closed:
+            time.sleep(min(1.0, self.job.cluster.grace / 8))
+            if not self._turn.acquire(blocking=False):
+                continue
+            # Whatever goes wrong here, the caller meets it at its next step, and reports it.
+            with contextlib.suppress(Error, RunStopped, OSError):
+                if not self.closed:
+                    self._look_after()
+            self._turn.release()
+
+    def _look_after(self) -> None:
+        if self._registered_on is None or self._registered_on.broken:
+            self._drop(TryAgain("the connection broke"))
+            self._link.raise_if_stopping()
+            self._register(self._link.dial_once())
 
     def _conclude(self, *, stopped: bool) -> None:
         self.participant.binding.publish()
@@ -177,17 +209,17 @@ class Session:
             raise RunStopped(1)
         self.closed = True
         try:
-            if (folder := self._link.folder) is not None:
-                if self._link.keeps_results:
-                    folder.write_job(as_toml(self.job))
-                    self.export(folder.model)
-                folder.worker_state.unlink(missing_ok=True)
+            if home := self._link.home:
+                if home.keeps_results:
+                    home.folder.write_job(as_toml(self.job))
+                    self.export(home.folder.model)
+                home.folder.worker_state.unlink(missing_ok=True)
         finally:
             self._link.close()
 
     def _save_state(self) -> None:
         link, participant = self._link, self.participant
-        if link.folder is None or link.run is None or not participant.sound:
+        if link.home is None or link.run is None or not participant.sound:
             return
         record = saved_state.WorkerRecord(
             run=link.run,
@@ -195,6 +227,6 @@ class Session:
             name=link.hello.name,
             index=link.index,
             sequence=participant.sequence,
-            uplink=self.job.method.uplink,
+            uplink=participant.job.method.uplink,
         )
-        saved_state.save(link.folder, record, participant, self._loop.state())
+        saved_state.save(link.home.folder, record, participant, self._loop.state())

@@ -10,8 +10,8 @@ from ef21.cli.report import charts, tables
 from ef21.cli.report.charts import Axis, Chart, Series, plot
 from ef21.cli.report.run import Run
 from ef21.cli.report.traffic import USES, Floats
-from ef21.cli.units import format_bytes, format_rate, format_saving, natural_order
-from ef21.common.names import printable
+from ef21.cli.units import format_bytes, format_rate, format_saving
+from ef21.common.names import natural_order, printable
 
 _COLOURS = 8
 _MOST_METRICS = 6

@@ -12,9 +12,9 @@ from ef21.cli.units import (
     format_metric,
     format_number,
     format_rate,
-    natural_order,
 )
 from ef21.common.limits import MAX_WORKERS
+from ef21.common.names import natural_order
 from ef21.common.summary import WorkerSummary
 
 _OVERVIEW = (

@@ -58,6 +58,8 @@ def resolve(choices: Choices, *, built_in: bool) -> Job:
         defaults |= _PAPER | {"method.uplink": defaults.get("method.uplink", "topk:1%")}
     if not methods.lookup(stated.method.name).compresses:
         defaults["method.uplink"] = "dense"
+    elif stated.method.name == "neolithic" and defaults.get("method.uplink", "auto") == "auto":
+        defaults["method.uplink"] = "topk:1%"
     if not built_in and stated.step.rule == "adamw" and not stated.preset and _can_fade(stated):
         defaults["step.fade"] = _ADAMW_FADE
     job = validate(defaults | choices)
@@ -156,5 +158,7 @@ def _check_combination(job: Job) -> None:
         raise InputError(f"{name} is not of the EF21 family, so step.fade must be 0")
     if not method.compresses and job.method.uplink != "dense":
         raise InputError(f"{name} is uncompressed, so method.uplink cannot be {job.method.uplink}")
+    if name == "neolithic" and job.method.uplink.partition(":")[0] in ("auto", "lowrank"):
+        raise InputError("neolithic repeats a sparse message d/K times, so it cannot use low rank")
     if step.schedule in ("linear", "cosine") and job.rounds is None:
         raise InputError(f"step.schedule = {step.schedule} needs rounds, to know where it ends")

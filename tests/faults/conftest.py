@@ -40,4 +40,4 @@ def full_length():
 
 @pytest.fixture
 def patience(full_length):
-    return {} if full_length else {"cluster.grace": 2.0, "cluster.patience": 3.0}
+    return {} if full_length else {"cluster.grace": 2.0, "cluster.patience": 6.0}

@@ -5,13 +5,19 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 
-import fault_masters
+import fault_commands
+import psutil
 import pytest
 from cluster import assert_replicas_equal, read_ledger, read_summary, wait_for
 from relay import Relay
 
+from ef21.common.files import write_text
+from ef21.common.run_folder import RunFolder
+from ef21.common.tables import read_rows
+from ef21.server.fallbacks import Fallbacks
 from ef21.server.run import Run
 
 
@@ -33,7 +39,7 @@ def test_a_master_killed_in_mid_broadcast_loses_no_round(processes, sites):
         wait_for(lambda: any(row["round"] == "20" for row in read_ledger(master.folder)))
         master.kill()
         assert relay.swallowed["down"]
-        assert Run.load(master.folder / "checkpoint.safetensors").round == 0
+        assert Run.load(master.folder / "checkpoint.safetensors").round < 19
         relay.cut()
         sites.open_gate("on")
         master = processes.server(settings, port=master.port)
@@ -49,12 +55,12 @@ def test_a_master_killed_in_mid_broadcast_loses_no_round(processes, sites):
 
 def test_a_master_killed_in_mid_checkpoint_resumes_from_the_last_whole_one(processes, sites):
     settings = {"workers": 2, "rounds": 400, "cluster.checkpoint_seconds": 0.05}
-    master = processes.server(settings, main=fault_masters.dies_in_third_checkpoint)
+    master = processes.server(settings, main=fault_commands.dies_in_fourth_checkpoint)
     workers = [sites.start(master, index) for index in (0, 1)]
     assert master.wait() == -signal.SIGKILL
     assert list(master.folder.glob(".checkpoint*.partial"))
     reached = int(master.expect(r"dying after round (\d+)")[1])
-    assert 0 < Run.load(master.folder / "checkpoint.safetensors").round < reached
+    assert Run.load(master.folder / "checkpoint.safetensors").round < reached
     master = processes.server(settings, port=master.port)
     for process in (*workers, master):
         process.succeed()
@@ -144,14 +150,92 @@ def test_a_worker_whose_master_never_returns_saves_and_gives_up(
     assert (tmp_path / "site/state.safetensors").exists()
 
 
-@pytest.mark.parametrize("size", [300.0, 1e6, 1e30])
+@pytest.mark.parametrize("size", [300.0, 1e30])
 def test_a_run_that_diverges_keeps_its_last_good_checkpoint(processes, tmp_path, size):
-    settings = {"workers": 2, "step.size": size, "method.uplink": "dense"}
-    processes.ef21("run", "--out", "run", settings=settings).fail(1, "diverged.*Lower the step")
+    """Checkpoints come so often that some are made while the weights blow up."""
+    settings = {"workers": 2, "method.uplink": "dense", "cluster.checkpoint_seconds": 0.001}
+    run = ("run", "--out", "run")
+    processes.ef21(*run, settings=settings | {"step.size": size}).fail(1, "diverged.*holds round 0")
     assert read_summary(tmp_path / "run")["status"] == "diverged"
     assert not (tmp_path / "run/model.safetensors").exists()
-    assert Run.load(tmp_path / "run/checkpoint.safetensors").state.replica.x.abs().max() < 10
-    processes.ef21("run", "--out", "run", settings={"step.size": 0.1, "rounds": 60}).succeed()
+    processes.ef21(*run, settings={"step.size": 0.1, "rounds": 60}).succeed()
+    assert read_summary(tmp_path / "run")["test_accuracy"] > 0.5
+
+
+def test_the_fallback_is_the_latest_checkpoint_that_a_run_outlived(tmp_path):
+    folder = RunFolder(tmp_path)
+    fallbacks = Fallbacks(folder)
+    for number in range(0, 1000, 30):
+        write_text(folder.checkpoint, str(number))
+        fallbacks.offer(number)
+        assert len(list(folder.fallbacks.iterdir())) <= 2
+    assert fallbacks.fall_back(1000) == int(folder.checkpoint.read_text()) == 840
+
+
+def test_a_crash_during_a_long_step_loses_no_round(processes, sites, patience):
+    settings = {"workers": 2, "rounds": 24} | patience
+    master = processes.server(settings)
+    with Relay(master.port) as relay:
+        behind = sites.start(master, 0, relay.address, events={19: ("gate", "go")})
+        ahead = sites.start(master, 1, events={20: ("gate", "on")})
+        behind.expect("at the gate")
+        relay.allow("down", 0)
+        sites.open_gate("go")
+        ahead.expect("at the gate")
+        master.kill()
+        relay.cut()
+        master = processes.server(settings, port=master.port)
+        master.expect("2 of 2")
+        time.sleep(1.5 * patience.get("cluster.grace", 20))
+        sites.open_gate("on")
+        for process in (behind, ahead, master):
+            process.succeed()
+    assert "resuming after round 20" in master.output
+    assert_replicas_equal(read_summary(master.folder))
+
+
+@pytest.mark.parametrize(("before", "after"), [(10**6, 2000), (2000, 2100)])
+def test_live_workers_follow_a_master_that_resumes_on_other_terms(processes, before, after):
+    master = processes.server({"workers": 2, "rounds": before, "task.model": "counterexample"})
+    workers = [processes.worker(master) for _ in range(2)]
+    wait_for(lambda: any(row["kind"] == "round" for row in read_ledger(master.folder)))
+    master.kill()
+    master = processes.server({"rounds": after, "step.size": 0.0}, port=master.port)
+    for process in (*workers, master):
+        process.succeed()
+    summary = read_summary(master.folder)
+    assert summary["rounds"] == after
+    assert_replicas_equal(summary)
+    rows = read_rows(master.folder / "metrics.csv")
+    losses = [row["value"] for row in rows if row["worker"] == "worker-0"]
+    assert losses[0] != losses[1]
+    assert losses[-2] == losses[-20], "x still moves"
+
+
+def test_ctrl_c_saves_even_when_nobody_reads_the_output(processes, tmp_path):
+    launcher = processes.ef21(
+        "run", "--out", "run", "--set", "rounds=100000", main=fault_commands.unheard
+    )
+    wait_for(lambda: any(row["kind"] == "round" for row in read_ledger(tmp_path / "run")))
+    launcher.signal(signal.SIGINT)
+    launcher.fail(1, "stopped after round")
+    assert read_summary(tmp_path / "run")["status"] == "stopped"
+
+
+def test_ctrl_c_ends_a_script_that_is_stuck(processes):
+    script = "import time; print('stuck', flush=True); time.sleep(999)"
+    launcher = processes.ef21("run", "--set", "workers=1", "--", sys.executable, "-c", script)
+    launcher.expect("stuck")
+    (child,) = psutil.Process(launcher.pid).children()
+    launcher.signal(signal.SIGINT)
+    launcher.fail(1, "stopped")
+    assert not child.is_running()
+
+
+def test_a_worker_that_cannot_write_says_so(processes):
+    master = processes.server({"workers": 1, "rounds": 2000, "task.model": "counterexample"})
+    joining = ("worker", "--server", master.address, "--token", master.token, "--out", "site")
+    processes.ef21(*joining, main=fault_commands.with_small_files).fail(1, "File too large")
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def test_a_dead_or_frozen_worker_is_named_and_the_rest_train_on(
         victim.signal(number)
         began = time.monotonic()
         master.expect("worker-2 has not been heard from")
-        print(f"noticed after {time.monotonic() - began:.1f} s")
+        assert time.monotonic() - began < 30
         for process in (*workers, master):
             process.succeed()
     assert "The data of worker-2 was missing in rounds 4 to 6" in master.output
@@ -106,6 +106,49 @@ def test_a_cut_connection_changes_no_bit(processes, sites, lost):
     summary = read_summary(master.folder)
     assert_replicas_equal(summary)
     assert summary["model_sha256"] == sites.undisturbed(settings)
+
+
+def test_a_cut_during_a_long_step_costs_no_seat(processes, sites, patience):
+    settings = {"workers": 2, "rounds": 8} | patience
+    master = processes.server(settings)
+    with Relay(master.port) as relay:
+        workers = [sites.start(master, 0)]
+        workers.append(sites.start(master, 1, relay.address, events={3: ("gate", "go")}))
+        workers[1].expect("at the gate")
+        relay.cut()
+        master.expect("worker-1 is back(.|\n)*for worker-1: alive")
+        sites.open_gate("go")
+        for process in (*workers, master):
+            process.succeed()
+    assert read_summary(master.folder)["model_sha256"] == sites.undisturbed(settings)
+
+
+@pytest.mark.parametrize("lost", ["up", "down"])
+def test_a_cut_at_the_very_end_loses_no_result(processes, sites, tmp_path, lost):
+    master = processes.server({"workers": 1, "rounds": 3})
+    with Relay(master.port) as relay:
+        worker = sites.start(master, 0, relay.address, events={"end": ("gate", "go")}, out="site")
+        worker.expect("at the gate")
+        relay.allow(lost, 0)
+        sites.open_gate("go")
+        wait_for(lambda: relay.swallowed[lost] > 30, "the message")
+        time.sleep(0.3)
+        relay.cut()
+        for process in (worker, master):
+            process.succeed()
+    summary = read_summary(master.folder)
+    assert_replicas_equal(summary)
+    assert summary["metrics"] == {"finished": 1}
+    assert (master.folder / "metrics.csv").read_text().count("worker-0") == 1
+    assert (tmp_path / "site/model.safetensors").exists()
+
+
+def test_a_stuck_member_cannot_fill_the_masters_memory(processes, sites):
+    master = processes.server({"workers": 2, "rounds": 60, "cluster.deadline": 0.01})
+    options = {"width": 1000, "uplink": "topk:1", "downlink": "dense"}
+    sites.start(master, 0, **options)
+    sites.start(master, 1, events={2: ("gate", "never")}, **options)
+    master.expect("refused worker-1: it is too many rounds behind")
 
 
 @pytest.mark.timeout(1200)

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from ef21.cli.main import main
+from ef21.__main__ import main
 
 
 @pytest.fixture

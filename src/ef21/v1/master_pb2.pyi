@@ -373,7 +373,9 @@ class Register(google.protobuf.message.Message):
     agreement: builtins.str
     """Stored in the model file under the key `ef21.agreement`."""
     sequence: builtins.int
-    """The sequence number of its last update in that epoch."""
+    """The sequence number of its last update in that epoch. Absent if it has downloaded its replica
+    since the epoch began, so that its g_i has no part in it.
+    """
     drifted: builtins.bool
     """Its replica failed a checksum."""
     @property
@@ -392,11 +394,12 @@ class Register(google.protobuf.message.Message):
         value_bits: builtins.int = ...,
         agreement: builtins.str = ...,
         position: ef21.v1.round_pb2.Position | None = ...,
-        sequence: builtins.int = ...,
+        sequence: builtins.int | None = ...,
         drifted: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["position", b"position"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agreement", b"agreement", "drifted", b"drifted", "position", b"position", "samples", b"samples", "sequence", b"sequence", "shard", b"shard", "tensors", b"tensors", "uplink", b"uplink", "value_bits", b"value_bits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_sequence", b"_sequence", "position", b"position", "sequence", b"sequence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_sequence", b"_sequence", "agreement", b"agreement", "drifted", b"drifted", "position", b"position", "samples", b"samples", "sequence", b"sequence", "shard", b"shard", "tensors", b"tensors", "uplink", b"uplink", "value_bits", b"value_bits"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_sequence", b"_sequence"]) -> typing.Literal["sequence"] | None: ...
 
 global___Register = Register
 
