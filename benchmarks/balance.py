@@ -30,10 +30,20 @@ _PERIOD_MICROSECONDS = 100_000
 
 
 @dataclass(frozen=True)
+class Outcome:
+    curve: list[tuple[float, float]]
+    """Seconds and test accuracy, in order."""
+    shares: str
+
+    def seconds_to(self, target: float) -> float | None:
+        return next((seconds for seconds, accuracy in self.curve if accuracy >= target), None)
+
+
+@dataclass(frozen=True)
 class Scenario:
     workers: int
-    target: float
-    """The test accuracy to reach."""
+    targets: tuple[float, ...]
+    """The test accuracies to reach."""
     settings: Mapping[str, object] = field(default_factory=dict)
     images: int | None = None
     """How many of Fashion-MNIST's training images to use. None is the digits."""
@@ -42,13 +52,13 @@ class Scenario:
 
 _NETWORK = {"method.uplink": "auto", "step.schedule": "linear", "step.warmup": 50}
 SCENARIOS = {
-    "link": Scenario(4, 0.96, {"rounds": 250, "task.evaluate_every": 10}),
+    "link": Scenario(4, (0.95, 0.96, 0.97), {"rounds": 300, "task.evaluate_every": 10}),
     "link-fashion": Scenario(
-        4, 0.86, _NETWORK | {"rounds": 1000, "task.evaluate_every": 25}, images=60_000
+        4, (0.85, 0.86), _NETWORK | {"rounds": 1000, "task.evaluate_every": 25}, images=60_000
     ),
     "cpu": Scenario(
         2,
-        0.83,
+        (0.83, 0.85),
         {"task.model": "cnn", "rounds": 400, "task.evaluate_every": 40},
         images=12_000,
         slow_core=True,
@@ -57,20 +67,21 @@ SCENARIOS = {
 HEADINGS = {
     "scenario": "Scenario",
     "seed": "Seed",
-    "balance": "Balance",
     "target": "Target %",
-    "round_to_target": "Reached at round",
-    "seconds_to_target": "after s",
+    "seconds_without": "Reached after, s",
+    "seconds_with": "with balance",
     "sooner": "Times sooner",
-    "accuracy": "Final %",
-    "seconds": "Whole run, s",
+    "accuracy_without": "Final %",
+    "accuracy_with": "with balance",
+    "run_without": "Whole run, s",
+    "run_with": "with balance",
     "shares": "Slow worker's batch, bytes",
 }
 
 
 def train(
     scenario: Scenario, megabits: float, fashion: Path, settings: Mapping[str, object]
-) -> report.Row:
+) -> Outcome:
     with ExitStack() as quota, crew() as members, Network() as network:
         master = network.add_host()
         job = {"workers": scenario.workers, **scenario.settings, **settings}
@@ -91,7 +102,7 @@ def train(
         for line in (members.folder / "master.log").read_text().splitlines():
             if line.startswith("balance"):
                 report.progress(line)
-        return _read_results(members.folder / "run", scenario.target, f"worker-{slow}")
+        return _read_outcome(members.folder / "run", f"worker-{slow}")
 
 
 def _has_ended(members: Crew) -> bool:
@@ -128,25 +139,32 @@ def _cpu_quota(pid: int, cores: float) -> Iterator[None]:
         group.rmdir()
 
 
-def _read_results(run: Path, target: float, slow: str) -> report.Row:
-    summary = json.loads((run / "summary.json").read_text())
-    worker = next(worker for worker in summary["workers"] if worker["name"] == slow)
-    rounds = (entry for entry in read_rows(run / "bandwidth.csv") if entry["kind"] == "round")
+def _read_outcome(run: Path, slow: str) -> Outcome:
+    workers = json.loads((run / "summary.json").read_text())["workers"]
+    worker = next(worker for worker in workers if worker["name"] == slow)
     # A round ends when its last update arrives.
-    ends = {int(e["round"]): float(e["time"]) for e in rounds if e["direction"] == "up"}
-    row = {
-        "target": 100 * target,
-        "accuracy": 100 * summary["test_accuracy"],
-        "seconds": ends[summary["rounds"]] - ends[1],
-        "shares": f"{worker['batch_share']:.0%}, {worker['bytes_share']:.0%}",
-        "curve": {
-            int(metric["round"]): float(metric["value"])
-            for metric in read_rows(run / "metrics.csv")
-            if (metric["worker"], metric["name"]) == (POOLED, "test_accuracy")
-        },
+    ends = {
+        int(row["round"]): float(row["time"])
+        for row in read_rows(run / "bandwidth.csv")
+        if (row["kind"], row["direction"]) == ("round", "up")
     }
-    if reached := [number for number, accuracy in row["curve"].items() if accuracy >= target]:
-        row |= {"round_to_target": min(reached), "seconds_to_target": ends[min(reached)] - ends[1]}
+    curve = sorted(
+        (ends[int(row["round"])] - ends[1], float(row["value"]))
+        for row in read_rows(run / "metrics.csv")
+        if (row["worker"], row["name"]) == (POOLED, "test_accuracy")
+    )
+    return Outcome(curve, f"{worker['batch_share']:.0%}, {worker['bytes_share']:.0%}")
+
+
+def compare(plain: Outcome, balanced: Outcome, target: float) -> report.Row:
+    """A target that was never reached leaves its cell empty."""
+    row = {"target": 100 * target, "shares": balanced.shares}
+    for label, outcome in (("without", plain), ("with", balanced)):
+        row[f"seconds_{label}"] = outcome.seconds_to(target)
+        row[f"run_{label}"], accuracy = outcome.curve[-1]
+        row[f"accuracy_{label}"] = 100 * accuracy
+    if row["seconds_without"] and row["seconds_with"]:
+        row["sooner"] = row["seconds_without"] / row["seconds_with"]
     return row
 
 
@@ -160,14 +178,13 @@ def main() -> None:
     rows = []
     for name in options.scenarios:
         for seed in options.seeds:
+            scenario, outcomes = SCENARIOS[name], []
             for balance in ("false", "true"):
                 report.progress(f"{name}, seed {seed}, cluster.balance = {balance}")
                 settings = {"seed": seed, "cluster.balance": balance}
-                row = train(SCENARIOS[name], options.megabits, options.fashion, settings)
-                rows.append({"scenario": name, "seed": seed, "balance": balance, **row})
-            without, with_it = (row.get("seconds_to_target") for row in rows[-2:])
-            if without and with_it:
-                rows[-1]["sooner"] = without / with_it
+                outcomes.append(train(scenario, options.megabits, options.fashion, settings))
+            labels = {"scenario": name, "seed": seed}
+            rows += [labels | compare(*outcomes, target) for target in scenario.targets]
     report.publish(options.json, rows, HEADINGS)
 
 
