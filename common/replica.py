@@ -10,8 +10,6 @@ from ef21.common.layout import Layout
 from ef21.common.payload import Payload
 from ef21.common.settings.job import StepSettings
 
-_FADE_BLOCK = 1 << 20
-
 
 @dataclass(frozen=True, slots=True)
 class Change:
@@ -96,6 +94,4 @@ class Replica:
         whatever is too small to be sent, and the Adam-like step would blow that up to full size.
         """
         if self.settings.fade:
-            zeros = estimate.new_zeros(min(estimate.shape[-1], _FADE_BLOCK))
-            for block in estimate.split(_FADE_BLOCK, dim=-1):
-                kernels.blend(block, [zeros[: block.shape[-1]]], self.settings.fade)
+            kernels.fade(estimate, self.settings.fade)

@@ -42,7 +42,7 @@ class SharedState:
             raise ProtocolError(f"round {broadcast.round} came after {self.position.round}")
         if not (stepping or broadcast.HasField("roster")):
             raise ProtocolError("a broadcast has neither a step nor a roster")
-        change = broadcasts.decode_change(broadcast, len(replica.x))
+        change = broadcasts.decode_change(broadcast, replica.layout.size)
         new_buffers = buffers.decode(broadcast.buffers, self.manifest)
         new_x = broadcast.step.x
         if new_x and len(new_x) != replica.x.nbytes:

@@ -1,7 +1,7 @@
 """Arithmetic on flat float32 vectors, on whichever device holds them.
 
-`add`, `descend`, `adam` and `blend` give the same bits on every CPU and GPU. Their scalars are
-rounded to float32 first, and each operation is then correctly rounded, in the order written.
+`add`, `descend`, `adam`, `blend` and `fade` give the same bits on every CPU and GPU. Their scalars
+are rounded to float32 first, and each operation is then correctly rounded, in the order written.
 """
 
 import math
@@ -90,6 +90,11 @@ def blend(target: Tensor, gradient_pieces: Gradient, eta: float) -> None:
     spans = Residual(target, gradient=gradient_pieces).spans()
     for span, piece in zip(spans, gradient_pieces, strict=True):
         backend.blend(target[..., span.start : span.end], piece, float(eta))
+
+
+def fade(vector: Tensor, share: float) -> None:
+    """`blend` with a gradient of zero."""
+    backend_for(vector).fade(vector, float(share))
 
 
 def all_finite(pieces: Sequence[Tensor]) -> bool:

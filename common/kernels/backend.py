@@ -89,6 +89,9 @@ class Backend(ABC):
         """The momentum update of one piece, of shape (size,) or (n, size)."""
 
     @abstractmethod
+    def fade(self, vector: Tensor, share: float) -> None: ...
+
+    @abstractmethod
     def all_finite(self, pieces: Sequence[Tensor]) -> bool: ...
 
     @abstractmethod

@@ -85,6 +85,9 @@ class Cpu(Backend):
                 *_strided_rows(target), *_strided_rows(gradient), rows, size, eta
             )
 
+    def fade(self, vector: Tensor, share: float) -> None:
+        elementwise.fade(_view(vector), share)
+
     def all_finite(self, pieces: Sequence[Tensor]) -> bool:
         return all(elementwise.peak_magnitude(_view(piece).ravel()) < INFINITE for piece in pieces)
 

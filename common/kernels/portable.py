@@ -133,6 +133,11 @@ class Portable(Backend):
         for old, new in _blocks(target, gradient.detach()):
             _average(old, new, complement(eta), round_scalar(eta))
 
+    def fade(self, vector: Tensor, share: float) -> None:
+        zeros = vector.new_zeros(min(vector.shape[-1], BLOCK))
+        for block in vector.split(BLOCK, dim=-1):
+            self.blend(block, zeros[: block.shape[-1]], share)
+
     def all_finite(self, pieces: Sequence[Tensor]) -> bool:
         ends = [end for piece in pieces if piece.numel() for end in torch.aminmax(piece.detach())]
         return not ends or bool(torch.stack(ends).isfinite().all())

@@ -50,6 +50,15 @@ def test_add_has_the_defined_bits_even_under_autocast(device, dtype):
     same_bits(vector, added(start, payload, 1 / 3))
 
 
+@pytest.mark.parametrize("rank", [2, 9])
+def test_add_has_the_defined_bits_for_a_wide_matrix(rank):
+    rng = np.random.default_rng(7)
+    start, payload = wide(rng, 11 * 2100), (Factors(0, 11, 2100, values(rng, rank * 2111, F)),)
+    vector = on("cpu", start)
+    kernels.add(vector, payload, 1 / 3)
+    same_bits(vector, added(start, payload, 1 / 3))
+
+
 @pytest.mark.parametrize(
     "part",
     [
@@ -94,6 +103,13 @@ def test_blend_has_the_defined_bits_for_any_pieces(device, rows, stride):
     pieces = on(device, new)[..., ::stride].split([1, 0, 4000, SIZE - 4001], dim=-1)
     kernels.blend(target, pieces, 0.1)
     same_bits(target, blended(old, new[..., ::stride], 0.1))
+
+
+def test_fade_has_the_defined_bits(device):
+    old = wide(np.random.default_rng(6), SIZE)
+    vector = on(device, old)
+    kernels.fade(vector, 0.01)
+    same_bits(vector, blended(old, np.zeros(SIZE, F), 0.01))
 
 
 def test_blend_refuses_a_gradient_of_another_size():

@@ -10,6 +10,7 @@ from ef21.common.kernels.loops.jit import (
     Indices,
     Scalar,
     exact,
+    flat,
     inlined,
     magnitude,
 )
@@ -37,6 +38,13 @@ def blend_rows(
         old, new = target[row * target_stride :], gradient[row * gradient_stride :]
         for j in range(size):
             old[j] = _average(old[j], new[j], keep, take)
+
+
+@exact
+def fade(vector: Floats, share: float) -> None:
+    entries, zero = flat(vector), np.float32(0)
+    for j in range(len(entries)):
+        entries[j] = _average(entries[j], zero, np.float32(1) - np.float32(share), zero)
 
 
 @exact

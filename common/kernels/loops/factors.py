@@ -25,6 +25,9 @@ from ef21.common.kernels.loops.quantizer import dot, quantize
 GROUP = 4
 """Rows or directions handled at once, so that each load serves several products."""
 
+_NEAREST_CACHE = 8192
+_STRIP = 1024
+"""Both count floats."""
 _DEPENDENT = 1e-8
 """A direction that keeps less than this share of its square norm repeats the earlier ones."""
 _DITHER = 0.03
@@ -33,7 +36,7 @@ _TOO_LARGE = INFINITE - (16 << 23)
 
 
 def scratch(rank: int, columns: int) -> Floats:
-    return np.empty(max(rank + 1, GROUP) * columns + LINE, np.float32)
+    return np.empty((GROUP + rank) * columns + LINE, np.float32)
 
 
 @reordered
@@ -48,20 +51,28 @@ def multiply(
 ) -> None:
     """Update the momentum, and set left = right·Mᵀ for M = target − estimate."""
     rows, columns, tile = left.shape[1], right.shape[1], room[to_line(room) :]
+    _copy(flat(right), tile[GROUP * columns :])
     a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
     for row in range(0, rows, GROUP):
         height = min(GROUP, rows - row)
         advance(tile[: height * columns], target, estimate, gradient, eta, row * columns)
         for k in range(len(left)):
+            direction = tile[(GROUP + k) * columns :]
             p = q = r = s = np.float32(0)
             for j in range(columns):
-                p += a[j] * right[k, j]
-                q += b[j] * right[k, j]
-                r += c[j] * right[k, j]
-                s += d[j] * right[k, j]
+                p += a[j] * direction[j]
+                q += b[j] * direction[j]
+                r += c[j] * direction[j]
+                s += d[j] * direction[j]
             sums = (p, q, r, s)
             for i in range(height):
                 left[k, row + i] = sums[i]
+
+
+@inlined
+def _copy(source: AnyCodes, line: Floats) -> None:
+    for j in range(len(source)):
+        line[j] = source[j]
 
 
 @inlined
@@ -88,16 +99,17 @@ def multiply_transposed(
 ) -> None:
     """Set right = left·M."""
     rows, columns, tile = left.shape[1], right.shape[1], room[to_line(room) :]
-    _clear(tile[: GROUP * columns])
-    _clear(flat(right))
+    _clear(tile[: (GROUP + len(left)) * columns])
     a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
     for row in range(0, rows, GROUP):
         height = min(GROUP, rows - row)
         advance(tile[: height * columns], target, estimate, tile[:0], 0.0, row * columns)
         for k in range(len(left)):
             p, q, r, s = _four(left[k], row, np.int64(1))
+            sums = tile[(GROUP + k) * columns :]
             for j in range(columns):
-                right[k, j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
+                sums[j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
+    _copy(tile[GROUP * columns :][: right.size], flat(right))
 
 
 @exact
@@ -111,27 +123,33 @@ def add_product(
     room: Floats,
 ) -> None:
     """Add weight·scale·leftᵀ·right, summed in order."""
-    rank = len(codes) // (rows + columns)
-    partial, last = room[to_line(room) :], rank - 1
-    right, lefts, rights = partial[columns:], codes[: rank * rows], codes[rank * rows :]
-    _clear(partial[:columns])
-    for j in range(len(rights)):
-        right[j] = rights[j]
-    for row in range(rows):
-        out = vector[row * columns :]
-        for k in range(0, rank, GROUP):
-            # Past the rank, products are zero and leave the sum as it is.
-            p, q, r, s = _four(lefts, k * rows + row, rows)
-            a, b = right[k * columns :], right[min(k + 1, last) * columns :]
-            c, d = right[min(k + 2, last) * columns :], right[min(k + 3, last) * columns :]
-            if k + GROUP < rank:
-                for j in range(columns):
-                    before = partial[j] if k else np.float32(0)
-                    partial[j] = before + p * a[j] + q * b[j] + r * c[j] + s * d[j]
-            else:
-                for j in range(columns):
-                    total = partial[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
-                    out[j] += total * np.float32(scale) * np.float32(weight)
+    rank, partials = len(codes) // (rows + columns), room[to_line(room) :]
+    right, lefts = partials[GROUP * columns :], codes[: rank * rows]
+    _copy(codes[rank * rows :], right)
+    _clear(partials[: GROUP * columns])
+    # Where the directions outgrow the nearest cache, a few rows share each strip that is fetched.
+    height = GROUP if rank * columns > _NEAREST_CACHE else 1
+    for top in range(0, rows, height):
+        for start in range(0, columns, _STRIP):
+            strip, width = right[start:], min(_STRIP, columns - start)
+            for k in range(0, rank, GROUP):
+                # Past the rank, products are zero and leave the sum as it is.
+                a, b = strip[k * columns :], strip[min(k + 1, rank - 1) * columns :]
+                c = strip[min(k + 2, rank - 1) * columns :]
+                d = strip[min(k + 3, rank - 1) * columns :]
+                for row in range(top, min(top + height, rows)):
+                    p, q, r, s = _four(lefts, k * rows + row, rows)
+                    out, partial = vector[row * columns + start :], partials[(row - top) * width :]
+                    if k + GROUP >= rank:
+                        for j in range(width):
+                            total = partial[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
+                            out[j] += total * np.float32(scale) * np.float32(weight)
+                    elif k:
+                        for j in range(width):
+                            partial[j] = partial[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
+                    else:
+                        for j in range(width):
+                            partial[j] = np.float32(0) + p * a[j] + q * b[j] + r * c[j] + s * d[j]
 
 
 @inlined
