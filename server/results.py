@@ -61,10 +61,8 @@ class Results:
 
     def refresh(self) -> Summary:
         """Bring the files up to date, and return the state of the run."""
-        job, training = self._coordinator.lobby.job, self._coordinator.training
-        if job is not None and job is not self._written_job:
-            self._folder.write_job(as_toml(job))
-            self._written_job = job
+        self._write_job()
+        training = self._coordinator.training
         if training is not None and training.run.record.members:
             workers = len(training.run.record.members)
             self._metrics.pool(workers=workers, before=self.round - 2 * METRIC_ROUNDS)
@@ -74,6 +72,7 @@ class Results:
         return summary
 
     def close(self, end: End) -> Summary:
+        self._write_job()
         self._metrics.close()
         self.ledger.close()
         self._events.close()
@@ -88,6 +87,12 @@ class Results:
             self._folder.write_summary(summary.model_dump())
         self._folder.write_status(summary.model_dump())
         return summary
+
+    def _write_job(self) -> None:
+        job = self._coordinator.lobby.job
+        if job is not None and job is not self._written_job:
+            self._folder.write_job(as_toml(job))
+            self._written_job = job
 
     def _summarize(self) -> Summary:
         lobby, training = self._coordinator.lobby, self._coordinator.training

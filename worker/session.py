@@ -160,6 +160,8 @@ class Session:
                 replies = participant.receive(connection.receive())
                 if participant.up_to_date and not was_up_to_date:
                     connection.send(list(self.reporter.unconfirmed))
+                if participant.finish is not None:
+                    connection.send(self.reporter.take())
                 connection.send(replies)
                 connection.round = participant.round
             except TryAgain as cause:

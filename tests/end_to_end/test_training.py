@@ -50,6 +50,7 @@ def test_one_seed_gives_the_same_bits_and_no_run_overwrites_another(processes, t
     assert first["model_sha256"] == again["model_sha256"] != other["model_sha256"]
 
     processes.ef21("run", "--out", "kept", settings={"rounds": 5}).succeed()
+    assert (tmp_path / "kept/job.toml").exists()
     before = {path: path.read_bytes() for path in (tmp_path / "kept").glob("*.*")}
     processes.ef21("run", "--out", "kept", settings={"rounds": 5}).fail(2, "finished after 5")
     processes.ef21("run", "--out", "kept", settings={"seed": 3}).fail(2, "with seed = 0")
