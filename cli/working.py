@@ -9,7 +9,7 @@ from ef21.common.errors import InputError
 from ef21.common.names import printable
 from ef21.common.settings.choices import LOCAL_KEYS, split_local
 from ef21.common.settings.job import Job
-from ef21.lab import training
+from ef21.lab import training, warm_up
 from ef21.lab.task import Shard, load_shard
 from ef21.worker.connection import Endpoint
 from ef21.worker.home import Home
@@ -37,6 +37,7 @@ def work(
     def load(job: Job, index: int | None) -> Shard:
         print(f"{link.hello.name} joined the master at {endpoint.address}", flush=True)
         use_threads(job, torch.get_num_threads())
+        warm_up.compile_kernels(job)
         return load_shard(job, data, test_data, index)
 
     stop_on_signals(link)

@@ -1,4 +1,4 @@
-"""Doing once, before `ef21 run` forks, what each of its processes would otherwise do itself."""
+"""Compiling kernels ahead of the first round, and only once if `ef21 run` then forks."""
 
 import torch
 

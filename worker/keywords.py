@@ -44,6 +44,7 @@ class Keywords(TypedDict, total=False):
     weight_decay: float
     beta: float
     epsilon: float
+    fade: float
 
 
 _SETTINGS = (

@@ -33,7 +33,8 @@ _BUILT_IN_DEFAULTS: dict[str, Choices] = {
         "task.batch": 1,
     },
 }
-_ADAMW_FADE = 0.05
+_STEP_SIZES = {"sgd": 0.1, "normalized": 0.05, "adamw": 0.001}
+_ADAMW_FADE = 0.03
 """Faster fading loses the weak directions that a compressor takes many rounds to send."""
 _PAPER: Choices = {"method.init": "gradient", "method.value_bits": 32, "method.downlink": "exact"}
 
@@ -53,6 +54,9 @@ def resolve(choices: Choices, *, built_in: bool) -> Job:
     """Fill in the defaults, which differ between a built-in task and a user's own loop."""
     stated = validate(choices)
     defaults = dict(_BUILT_IN_DEFAULTS[stated.task.model]) if built_in else {}
+    # A task's step size suits its own rule only.
+    if "step.rule" in choices and stated.step.rule != defaults.get("step.rule", "sgd"):
+        defaults["step.size"] = _STEP_SIZES[stated.step.rule]
     if stated.preset == "paper":
         defaults = {k: v for k, v in defaults.items() if k not in ("step.schedule", "step.warmup")}
         defaults |= _PAPER | {"method.uplink": defaults.get("method.uplink", "topk:1%")}

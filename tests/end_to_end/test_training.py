@@ -163,3 +163,9 @@ def test_plain_text_needs_the_flag_on_both_sides(processes):
     master.succeed()
     secure = processes.server({"workers": 1}, out="secure")
     processes.worker(secure, "--insecure", "--wait", 0).fail(1, "without --insecure")
+
+
+@pytest.mark.parametrize("rule", ["normalized", "adamw"])
+def test_each_step_rule_has_a_step_size_that_learns(processes, tmp_path, rule):
+    processes.ef21("run", "--out", "run", settings={"step.rule": rule, "rounds": 250}).succeed()
+    assert read_summary(tmp_path / "run")["test_accuracy"] > 0.9
