@@ -20,6 +20,7 @@ import shaping
 import sites
 import supervision
 
+from ef21.cli.runs import read_summary
 from ef21.common.errors import Error, InputError
 from ef21.common.files import write_text
 from ef21.common.net.address import Address
@@ -53,7 +54,12 @@ def master(arguments: list[str]) -> int:
     token = Identity.of(RunFolder(folder)).token
     write_text(INVITATION / "join.token", token.reveal() + "\n", mode=0o644)
     command = ["server", str(JOB), *_options(assignments), "--out", str(folder), *arguments]
-    return supervision.supervise([command])
+
+    def started() -> bool:
+        summary = read_summary(RunFolder(folder))
+        return summary is not None and summary.status != "waiting"
+
+    return supervision.supervise([command], started)
 
 
 def site(arguments: list[str]) -> int:

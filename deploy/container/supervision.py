@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ef21.common.errors import InputError
 
 _COMPLAINTS = Path("/run/ef21/complaints")
 """Holds an empty file for each site that has given up."""
+_DIED = ".died"
 
 
 def clear_complaints() -> None:
@@ -22,12 +24,15 @@ def clear_complaints() -> None:
         complaint.unlink()
 
 
-def complain() -> None:
-    (_COMPLAINTS / socket.gethostname()).touch()
+def complain(*, died: bool = False) -> None:
+    (_COMPLAINTS / f"{socket.gethostname()}{_DIED if died else ''}").touch()
 
 
-def supervise(commands: list[list[str]]) -> int:
-    """Run `ef21` with each list of arguments, and return the worst exit status."""
+def supervise(commands: list[list[str]], started: Callable[[], bool] = lambda: True) -> int:
+    """Run `ef21` with each list of arguments, and return the worst exit status.
+
+    Once the run has `started`, it goes on without a site that dies.
+    """
     processes = [subprocess.Popen(["ef21", *command]) for command in commands]
 
     def stop(*_: object) -> None:
@@ -38,13 +43,16 @@ def supervise(commands: list[list[str]]) -> int:
         signal.signal(number, stop)
     culprits: list[str] = []
     while None in (statuses := [process.poll() for process in processes]):
-        if InputError.exit_status in statuses:
-            complain()
-        if not culprits and (culprits := [path.name for path in _COMPLAINTS.iterdir()]):
+        _report(statuses)
+        fatal = (path for path in _COMPLAINTS.iterdir() if path.suffix != _DIED or not started())
+        if not culprits and (culprits := [path.name.removesuffix(_DIED) for path in fatal]):
             print(f"Stopping, since {culprits[0]} cannot train. Its log says why.")
             stop()
         time.sleep(0.25)
-    if InputError.exit_status in statuses:
-        complain()
-        return InputError.exit_status
-    return int(any(statuses))
+    _report(statuses)
+    return InputError.exit_status if InputError.exit_status in statuses else int(any(statuses))
+
+
+def _report(statuses: list[int | None]) -> None:
+    if any(statuses):
+        complain(died=InputError.exit_status not in statuses)
