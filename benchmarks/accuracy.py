@@ -39,18 +39,18 @@ def _sizes(dense: float, ours: float) -> dict[str, Choices]:
 
 STUDIES = {
     "mlp": Study(tasks.built_in, tasks.pooled, {"task.model": "mlp"}, _sizes(0.4, 0.4)),
-    "cnn": Study(tasks.built_in, tasks.pooled, {"task.model": "cnn"}, _sizes(0.8, 0.6)),
+    "cnn": Study(tasks.built_in, tasks.pooled, {"task.model": "cnn"}, _sizes(0.8, 0.4)),
     "gpt": Study(
         tasks.built_in,
         tasks.pooled,
         {"task.model": "gpt", "task.batch": 8, "step.rule": "adamw"},
-        _sizes(0.003, 0.003),
+        _sizes(0.003, 0.0008),
         bfloat16=True,
     ),
     "batchnorm": Study(
         tasks.with_batch_norm,
         tasks.pooled,
-        {"task.model": "cnn", "rounds": 1000},
+        {"task.model": "cnn", "rounds": 1000, "step.size": 0.4},
         {"shuffled": {"task.split": "iid"}, "label": {}},
     ),
     "unequal": Study(tasks.unequal, tasks.by_class, {"workers": 3}, _sizes(0.4, 0.4)),

@@ -13,7 +13,9 @@ from ef21.common.layout import Layout, Slot
 from ef21.common.payload import Part, Payload
 
 _BASE_RANK = 4.5
-_ADAPTIVE_RANK = 28
+_CONVOLUTIONAL_RANK = 6
+"""Every position of an image adds to a gradient, which therefore has more directions."""
+_ADAPTIVE_RANK = 36
 """An Adam-like step gives weak directions as much weight as strong ones, so it needs more."""
 _BASE_WIDTH = 256
 """Beyond this many rows and columns, the rank grows with the square root of the shorter side."""
@@ -26,16 +28,19 @@ _LARGE_VECTOR = 1 << 16
 _DENSITY = "2%"
 
 
-def _usual_rank(slot: Slot, *, adaptive_step: bool) -> float:
-    growth = math.sqrt(max(min(matrix_shape(slot)) / _BASE_WIDTH, 1))
-    return min((_ADAPTIVE_RANK if adaptive_step else _BASE_RANK) * growth, useful_rank(slot))
+def _base_rank(setup: Setup) -> float:
+    if setup.adaptive_step:
+        return _ADAPTIVE_RANK
+    convolutional = any(len(slot.shape) > 2 for slot in setup.layout.slots)
+    return _CONVOLUTIONAL_RANK if convolutional else _BASE_RANK
 
 
-def _choose(slot: Slot, *, linear: bool, adaptive_step: bool) -> float | str:
+def _choose(slot: Slot, base_rank: float, *, linear: bool, adaptive_step: bool) -> float | str:
     """A rank, 0 for dense, or Top-K's argument."""
     if slot.size <= _SMALL:
         return 0
-    rank = _usual_rank(slot, adaptive_step=adaptive_step)
+    growth = math.sqrt(max(min(matrix_shape(slot)) / _BASE_WIDTH, 1))
+    rank = min(base_rank * growth, useful_rank(slot))
     if slot.embedding and adaptive_step:
         # Factors pay for every row, and Top-K for the rows in use, up to about the same bytes.
         count = max(round(max(rank, 1) * sum(matrix_shape(slot)) / 2), _SMALL_TABLE // 4)
@@ -55,11 +60,11 @@ class Auto(Factorizer):
         setup.refuse_argument()
         slots, adaptive = setup.layout.slots, setup.adaptive_step
         linear = sum(min(matrix_shape(slot)) > 1 for slot in slots) <= 1
-        bits = setup.value_bits or self.default_value_bits
+        base_rank, bits = _base_rank(setup), setup.value_bits or self.default_value_bits
         self._sparsifiers: dict[int, TopK] = {}
         usual: dict[int, float] = {}
         for index, slot in enumerate(slots):
-            choice = _choose(slot, linear=linear, adaptive_step=adaptive)
+            choice = _choose(slot, base_rank, linear=linear, adaptive_step=adaptive)
             if isinstance(choice, str):
                 self._sparsifiers[index] = TopK(Setup(Layout.of_shapes([slot.shape]), choice, bits))
             else:

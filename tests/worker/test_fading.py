@@ -10,7 +10,7 @@ from torch.nn import functional
 from ef21.common.errors import InputError
 from ef21.common.settings.resolve import resolve
 
-LR, STOP, SETTLED, END = 0.01, 10, 160, 170
+LR, STOP, SETTLED, END = 0.01, 10, 230, 235
 
 
 def late_movement(folder, settings=None, **keywords):
