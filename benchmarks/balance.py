@@ -52,7 +52,7 @@ class Scenario:
 
 _NETWORK = {"method.uplink": "auto", "step.schedule": "linear", "step.warmup": 50}
 SCENARIOS = {
-    "link": Scenario(4, (0.95, 0.96, 0.97), {"rounds": 300, "task.evaluate_every": 10}),
+    "link": Scenario(4, (0.95, 0.96, 0.97), {"rounds": 250, "task.evaluate_every": 10}),
     "link-fashion": Scenario(
         4, (0.85, 0.86), _NETWORK | {"rounds": 1000, "task.evaluate_every": 25}, images=60_000
     ),

@@ -17,6 +17,11 @@ class Shares(NamedTuple):
 FULL = Shares()
 
 
+def uplinks_answered(workers: int) -> int:
+    """How many workers' entries the Top-K of `shrinkable_downlink` has room for."""
+    return min(workers, _MOST_UPLINKS_ANSWERED)
+
+
 def shrinkable_downlink(uplinks: list[str], workers: int) -> str:
     """A compressor to stand in for `exact`, whose size no share can change.
 
@@ -27,6 +32,6 @@ def shrinkable_downlink(uplinks: list[str], workers: int) -> str:
         counts = [re.fullmatch(rf"topk:([0-9]*\.?[0-9]+){unit}", uplink) for uplink in uplinks]
         if all(counts):
             mean = statistics.fmean(float(count[1]) for count in counts if count)
-            total = min(mean * min(workers, _MOST_UPLINKS_ANSWERED), most)
+            total = min(mean * uplinks_answered(workers), most)
             return f"topk:{max(total, 1e-6):.3g}%" if unit else f"topk:{max(round(total), 1)}"
     return "auto"

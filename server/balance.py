@@ -15,9 +15,6 @@ from ef21.common.shares import FULL, Shares
 FLOOR = Shares(batch=0.12, bytes=0.25)
 """Below these, a worker's part of the gradient is too noisy or too stale to keep the accuracy."""
 
-_LOW_RANK_DOWNLINK_FLOOR = 0.5
-"""It carries every worker's directions. At rank 1 of 4, an MLP lost three points."""
-
 MIN_SAMPLES = 8
 
 _TOLERANCE = 1.25
@@ -83,10 +80,10 @@ def fit(timings: Mapping[str, Timing], current: Mapping[str, Shares]) -> dict[st
     }
 
 
-def downlink_share(shares: Iterable[Shares], *, low_rank: bool) -> float:
-    """Everyone receives the same broadcast, so the slowest link sets its size."""
+def downlink_share(shares: Iterable[Shares], floor: float) -> float:
+    """Everyone receives the same broadcast, so it is cut as far toward `floor` as any uplink is."""
     least = min((share.bytes for share in shares), default=1.0)
-    return max(least, _LOW_RANK_DOWNLINK_FLOOR) if low_rank else least
+    return round(1 - (1 - least) / (1 - FLOOR.bytes) * (1 - floor), 2)
 
 
 def _compute(samples: Sequence[Sample]) -> tuple[float, float]:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from ef21.common.compressors.lowrank import Factorizer
+from ef21.common.compressors.topk import TopK
 from ef21.common.downlink import CompressedDownlink
-from ef21.common.shares import FULL, Shares
+from ef21.common.shares import FULL, Shares, uplinks_answered
 from ef21.common.wire import shares as wire_shares
 from ef21.server import balance
 from ef21.server.balance import FLOOR, MIN_SAMPLES, Sample, Timing
@@ -22,6 +23,13 @@ _FIRST_PAUSE_ROUNDS = 25
 _PAUSE_AFTER_CHANGE_ROUNDS = 300
 """Once a worker is cut, a probe costs time, since half of its rounds are full ones."""
 _LONGEST_PAUSE_ROUNDS = 800
+
+_LOW_RANK_DOWNLINK_FLOOR = 0.5
+"""It carries every worker's directions. At rank 1 of 4, an MLP lost three points."""
+_STAND_IN_FLOOR_UPLINKS = 0.6
+"""The entries that the stand-in for `exact` keeps, per entry of one worker's usual message."""
+_STAND_IN_BITS = 4
+"""A quarter fewer bytes than 8. What the rounding leaves out is sent later."""
 
 
 class Probe:
@@ -69,6 +77,13 @@ class Balancer:
         self._note = note
         downlink = run.downlink
         self._downlink = downlink.compressor if isinstance(downlink, CompressedDownlink) else None
+        self._downlink_floor = FLOOR.bytes
+        job = run.record.job
+        if isinstance(self._downlink, Factorizer):
+            self._downlink_floor = _LOW_RANK_DOWNLINK_FLOOR
+        elif isinstance(self._downlink, TopK) and job.method.downlink == "auto":
+            self._downlink_floor = _STAND_IN_FLOOR_UPLINKS / uplinks_answered(job.workers)
+            self._downlink.value_bits = run.record.downlink_bits or _STAND_IN_BITS
         self._probe: Probe | None = None
         self._probed: set[int] = set()
         self._countdown = _SETTLING_ROUNDS
@@ -142,4 +157,4 @@ class Balancer:
         return bool(changes)
 
     def _downlink_share(self, shares: Iterable[Shares]) -> float:
-        return balance.downlink_share(shares, low_rank=isinstance(self._downlink, Factorizer))
+        return balance.downlink_share(shares, self._downlink_floor)

@@ -19,7 +19,7 @@ from ef21.common.layout import Layout
 from ef21.common.settings.resolve import choose_downlink, resolve
 from ef21.common.shares import FULL, Shares
 from ef21.common.wire import shares as wire_shares
-from ef21.server.balance import FLOOR, Timing, fit
+from ef21.server.balance import FLOOR, Timing, downlink_share, fit
 from ef21.server.balancer import Balancer
 from ef21.server.records import Member, Site
 from ef21.v1.round_pb2 import Allowance, Broadcast
@@ -37,13 +37,14 @@ class Host:
 class ModelledCluster:
     """A balancer whose workers take the time that their shares imply, and up to `noise` more."""
 
-    def __init__(self, downlink="topk:4%", noise=0.0, **hosts):
+    def __init__(self, downlink="topk:4%", noise=0.0, stated=None, **hosts):
         self.hosts = {"a": Host(), "b": Host(), "c": Host()} | hosts
         self.notes = []
         self.downlink = compressors.create(downlink, Layout.of_shapes([(64, 64)]))
-        self.record = SimpleNamespace(
-            job=resolve({"cluster.balance": True}, built_in=True), members={}, sites={}
-        )
+        stated = {"method.downlink": downlink} if stated is None else stated
+        job = resolve(stated | {"cluster.balance": True}, built_in=True)
+        bits = job.method.value_bits
+        self.record = SimpleNamespace(job=job, downlink_bits=bits, members={}, sites={})
         link = CompressedDownlink(self.downlink, torch.zeros(1))
         self._run = SimpleNamespace(record=self.record, round=0, downlink=link)
         self._balancer = Balancer(self._run, self.notes.append)
@@ -114,10 +115,27 @@ def test_the_shares_follow_a_link_that_recovers_and_workers_that_come_and_go():
     assert cluster.downlink.share == 1
 
 
-def test_a_low_rank_downlink_keeps_half_its_rank():
-    cluster = ModelledCluster("lowrank:4", slow=Host(transfer=100))
+@pytest.mark.parametrize(
+    ("downlink", "stated", "share", "bits"),
+    [
+        ("topk:4%", {}, 0.15, 4),
+        ("topk:2%", {"workers": 2}, 0.3, 4),
+        ("topk:4%", {"method.value_bits": 16}, 0.15, 16),
+        ("topk:4%", {"method.downlink": "topk:4%"}, 0.25, 8),
+        ("lowrank:4", {}, 0.5, 4),
+    ],
+)
+def test_each_downlink_has_its_floor_and_keeps_the_bits_that_were_stated(
+    downlink, stated, share, bits
+):
+    cluster = ModelledCluster(downlink, stated=stated, slow=Host(transfer=100))
     assert cluster.play(40) == {"slow": (1, FLOOR.bytes)}
-    assert cluster.downlink.share == 0.5
+    assert (cluster.downlink.share, cluster.downlink.value_bits) == (share, bits)
+
+
+def test_a_mild_cut_takes_the_downlink_as_far_toward_its_floor():
+    assert downlink_share([], floor=0.2) == downlink_share([FULL], floor=0.2) == 1
+    assert downlink_share([FULL, Shares(1, (1 + FLOOR.bytes) / 2)], floor=0.2) == 0.6
 
 
 _seconds = st.just(0.0) | st.floats(1e-4, 100)
@@ -185,7 +203,7 @@ def test_an_own_loop_is_advised_and_the_replicas_stay_equal(tmp_path):
         if (row["worker"], row["kind"]) == ("worker-0", "round")
     }
     assert sizes["up", 8] < 0.3 * sizes["up", 9]
-    assert sizes["down", 7] < 0.3 * sizes["down", 8]
+    assert sizes["down", 7] < 0.6 * sizes["down", 8]
 
 
 @pytest.mark.parametrize(("weights", "mean"), [("equal", 3), ("samples", 4)])
