@@ -32,10 +32,11 @@ class History:
         self.entries: deque[tuple[Position, bytes]] = deque()
         """Each serialized broadcast, with the position that it was applied to."""
         self.size = 0
+        """The memory that the entries take."""
 
     def append(self, serialized: bytes, reached: Position) -> None:
         self.entries.append((self.position, serialized))
-        self.size += len(serialized)
+        self.size += _cost(serialized)
         self.position = reached
 
     def since(self, position: Position) -> list[bytes] | None:
@@ -51,6 +52,11 @@ class History:
         """Drop what led up to `position`, except the last `spare` bytes, to a whole broadcast."""
         later = self.since(position)
         if later is not None:
-            keep = sum(map(len, later)) + spare
-            while self.entries and self.size - len(self.entries[0][1]) >= keep:
-                self.size -= len(self.entries.popleft()[1])
+            keep = sum(map(_cost, later)) + spare
+            while self.entries and self.size - _cost(self.entries[0][1]) >= keep:
+                self.size -= _cost(self.entries.popleft()[1])
+
+
+def _cost(serialized: bytes) -> int:
+    """Python's own objects outweigh a small broadcast."""
+    return len(serialized) + 200

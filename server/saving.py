@@ -9,7 +9,8 @@ from ef21.server.rounds import Rounds
 from ef21.server.run import Run
 
 _LEAST_HISTORY_BYTES = 32 << 20
-_SPARE_HISTORY_BYTES = 8 << 20
+_SPARE_HISTORY_BYTES = 4 << 20
+"""Kept from before the checkpoint, for workers that are a little behind."""
 
 
 class _Disk(Enum):
