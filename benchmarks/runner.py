@@ -76,7 +76,7 @@ def train_with_ddp(contestant: Contestant, task: Task, stopwatch: Stopwatch) -> 
     task.model = model = DistributedDataParallel(task.model, gradient_as_bucket_view=True)
     momentum = course.MOMENTUM if contestant.is_peer else 0
     optimizer = torch.optim.SGD(model.parameters(), momentum=momentum, fused=True)
-    _install_hook(contestant, model)
+    _install_hook(contestant, model, optimizer)
     stopwatch.passed(0)
     for done in range(contestant.steps):
         factor = course.step_factor(done, contestant.steps)
@@ -87,9 +87,11 @@ def train_with_ddp(contestant: Contestant, task: Task, stopwatch: Stopwatch) -> 
         stopwatch.passed(done + 1)
 
 
-def _install_hook(contestant: Contestant, model: DistributedDataParallel) -> None:
+def _install_hook(
+    contestant: Contestant, model: DistributedDataParallel, optimizer: torch.optim.Optimizer
+) -> None:
     if contestant.kind == "ef21-hook":
-        ef21.ddp.register(model)
+        ef21.ddp.register(model, optimizer)
     elif contestant.kind == "powersgd":
         # Two dense steps are the fewest that it allows.
         state = powerSGD_hook.PowerSGDState(None, contestant.argument, start_powerSGD_iter=2)

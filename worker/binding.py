@@ -13,6 +13,7 @@ from ef21.common.layout import Gradient, OnDemand
 from ef21.common.manifest import BUFFER, FROZEN, TRAINED, Manifest, digest
 from ef21.common.wire.spans import byte_view
 from ef21.v1.model_pb2 import TensorSpec
+from ef21.worker.lookup_tables import lookup_tables
 from ef21.worker.normalization import BatchNorms
 
 log = logging.getLogger("ef21")
@@ -27,9 +28,7 @@ class Binding:
         named = _by_identity(model)
         if not group_of.keys() <= named.keys():
             raise InputError("a parameter in `params` is not part of the model")
-        tables = {id(m.weight) for m in model.modules() if isinstance(m, _LOOKUP_TABLES)}
-        # A table that is tied to an output layer gets a gradient in every row.
-        tables -= {id(m.weight) for m in model.modules() if isinstance(m, nn.Linear)}
+        tables = lookup_tables(model)
         specs: list[TensorSpec] = []
         self.parameters: list[Tensor] = []
         self._thawable: dict[str, Tensor] = {}
@@ -161,9 +160,6 @@ class Binding:
         """Whether it is laid out as its part of x is."""
         same_kind = tensor.dtype is torch.float32 and tensor.device == self.x.device
         return same_kind and tensor.layout is torch.strided and tensor.is_contiguous()
-
-
-_LOOKUP_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 def _flattened(gradient: Tensor) -> Tensor:

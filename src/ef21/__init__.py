@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ef21.common.errors import Diverged, Error, InputError, RunEnded, RunStopped
 
 if TYPE_CHECKING:
+    from ef21 import ddp
     from ef21.lab.simulator import simulate
-    from ef21.worker import ddp
     from ef21.worker.optimizer import Optimizer
 
 __all__ = [
@@ -27,7 +27,7 @@ _HOMES = {"Optimizer": "ef21.worker.optimizer", "simulate": "ef21.lab.simulator"
 def __getattr__(name: str) -> Any:
     """Import torch only when it is needed, so that `ef21 --help` is instant."""
     if name == "ddp":
-        return import_module("ef21.worker.ddp")
+        return import_module("ef21.ddp")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'ef21' has no attribute {name!r}")

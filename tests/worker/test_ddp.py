@@ -15,8 +15,12 @@ from safetensors.torch import load, save
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+import ef21.ddp
 from ef21.common.errors import Diverged, InputError
-from ef21.worker import ddp
+from ef21.ddp import register
+from ef21.worker.binding import Binding
+from ef21.worker.ddp.exchange import Exchange
+from ef21.worker.ddp.parameters import lay_out
 
 RANKS = 3
 STEPS = 5
@@ -104,7 +108,7 @@ def assemble(wrapper=None, scaler=None, dtype=torch.float32, channels_last=False
     memory_format = torch.channels_last if channels_last else torch.contiguous_format
     model = DistributedDataParallel(Net().to(dtype, memory_format=memory_format), **wrapper or {})
     optimizer = torch.optim.SGD(trained(model))
-    return model, optimizer, ddp.register(model, optimizer, scaler=scaler, **settings)
+    return model, optimizer, register(model, optimizer, scaler=scaler, **settings)
 
 
 def train(rank, *, parts=1, data=None, scaled=False, keep_grad=False, **settings):
@@ -137,7 +141,7 @@ def top_k(vector):
     return torch.zeros_like(vector).index_copy(0, kept, vector[kept])
 
 
-def naive(method="ef21-sgdm", init="zero", parts=1, data=None):
+def naive(method="ef21-sgdm", init="zero", parts=1, data=None, fade=0):
     """The `.grad` of every step."""
     model = Net()
     x = flat(trained(model))
@@ -161,6 +165,7 @@ def naive(method="ef21-sgdm", init="zero", parts=1, data=None):
                 g[rank] += top_k(v[rank] - g[rank])
         history.append(g.mean(0))
         x = x - step_size(step) * history[-1]
+        g *= 1 - fade
     return torch.stack(history)
 
 
@@ -194,7 +199,7 @@ def test_grad_is_the_estimate_of_algorithm_1(ranks, options):
 
 
 @pytest.mark.parametrize(
-    "rule", [{"method": "ef14-sgd"}, {"init": "gradient"}, {"parts": 3}], ids=str
+    "rule", [{"method": "ef14-sgd"}, {"init": "gradient"}, {"parts": 3}, {"fade": 0.2}], ids=str
 )
 def test_other_rules_and_accumulation(ranks, rule):
     assert_follows(agreed(ranks(train, **rule, **EXACT_TOP_K)), naive(**rule))
@@ -207,6 +212,40 @@ def test_an_unused_parameter_still_gets_its_momentum(ranks, as_view, keep_grad):
     data = {"unused": True}
     results = ranks(train, wrapper=wrapper, data=data, keep_grad=keep_grad, **EXACT_TOP_K)
     assert_follows(agreed(results), naive(data=data))
+
+
+def late_movement(rank, **settings):
+    """How far each row still moves, in steps of Adam, long after row 0 lost its gradient."""
+    model = DistributedDataParallel(nn.Linear(100, 2, bias=False))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, betas=(0.0, 0.999))
+    register(model, optimizer, uplink="topk:1%", **settings)
+    noise = torch.Generator().manual_seed(rank)
+    for step in range(250):
+        before = model.module.weight.detach().clone()
+        optimizer.zero_grad()
+        outputs = model(torch.randn(100, generator=noise) + rank)
+        (outputs if step < 60 else outputs[1]).sum().backward()
+        optimizer.step()
+    return (abs(model.module.weight - before).amax(1) / 0.01).tolist()
+
+
+def test_under_adam_a_weight_whose_gradient_stops_also_stops(ranks):
+    stopped, live = ranks(late_movement)[0]
+    assert stopped < 0.05
+    assert live > 0.5
+    assert ranks(late_movement, fade=0.0)[0][0] > 0.5
+
+
+def find_tables(rank):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.EmbeddingBag(9, 4), nn.Embedding(9, 4))
+    model.append(nn.Linear(4, 9))[-1].weight = model[0].weight
+    hooks = lay_out(DistributedDataParallel(model))[1]
+    optimizers = Binding(model, [{"params": model.parameters()}]).manifest.layout
+    return [[slot.name for slot in each.slots if slot.embedding] for each in (hooks, optimizers)]
+
+
+def test_a_table_tied_to_an_output_layer_is_no_lookup_table(ranks):
+    assert ranks(find_tables)[0] == [["1.weight", "2.weight"]] * 2
 
 
 def test_bfloat16_is_near_float32(ranks):
@@ -247,7 +286,7 @@ def test_grad_is_nan_when_no_rank_has_a_finite_gradient(ranks):
 
 def overflow(rank):
     model = DistributedDataParallel(nn.Linear(4, 1))
-    ddp.register(model, method="ef21-sgd", uplink="topk:1")
+    register(model, torch.optim.SGD(model.parameters()), method="ef21-sgd", uplink="topk:1")
     for sign in (1, -1):
         model.zero_grad()
         model(torch.full((4,), sign * 3e38 if rank == 2 else 1.0)).backward()
@@ -302,7 +341,7 @@ def test_own_state_resumes_exactly_and_rank_0s_without_bias(ranks, source):
 
 
 def count(rank, lengths):
-    exchange = ddp.Exchange(distributed.group.WORLD, torch.device("cpu"))
+    exchange = Exchange(distributed.group.WORLD, torch.device("cpu"))
     history = []
     for row in lengths:
         before = exchange.collectives, exchange.bytes_sent, exchange.bytes_received
@@ -329,7 +368,10 @@ def misuse(rank, case):
     if case == "eta":
         assemble(eta=0.5 if rank == 2 else 0.1)
     elif case == "sparse":
-        ddp.register(DistributedDataParallel(nn.Embedding(4, 4, sparse=True)))
+        model = DistributedDataParallel(nn.Embedding(4, 4, sparse=True))
+        register(model, torch.optim.SGD(model.parameters()))
+    elif case == "fade":
+        assemble(fade=0.5 if rank == 1 else None)
     elif case == "state":
         assemble()[2].load_state_dict(assemble(method="ef21-sgd2m")[2].state_dict())
     elif case == "round":
@@ -342,6 +384,7 @@ def misuse(rank, case):
     ("case", "cause"),
     [
         ("eta", "disagree on eta: 0.1 on rank 0, 0.5 on rank 2"),
+        ("fade", "disagree on fade: 0.0 on rank 0, 0.5 on rank 1"),
         ("sparse", "weight has a sparse gradient"),
         ("state", "method.momentum"),
         ("round", "disagree on the saved round"),
@@ -359,16 +402,18 @@ def test_misuse_is_refused_on_every_rank(ranks, case, cause):
         ({"method": "ef21-storm"}, "two gradients"),
         ({"method": "beer"}, "a model for each worker"),
         ({"method": "ef21-sgdm-ideal"}, "exact gradients"),
-        ({"method": "ef14-sgd"}, "needs the step size"),
-        ({"method": "ef21-sgdm-abs"}, "needs the step size"),
+        ({"method": "ef14-sgd"}, "the optimizer must be SGD"),
+        ({"method": "neolithic", "fade": 0.1}, "not of the EF21 family"),
+        ({"optimizer": None}, "needs the model's torch optimizer"),
         ({"uplink": "top:1"}, "unknown compressor"),
         ({"eta": 0.0}, "method.eta"),
         ({}, "wrap the Net in DistributedDataParallel"),
     ],
 )
 def test_bad_settings_are_refused_with_their_cause(settings, cause):
+    model = Net()
     with pytest.raises(InputError, match=cause):
-        ddp.register(Net(), **settings)
+        ef21.ddp.register(model, **{"optimizer": torch.optim.Adam(model.parameters())} | settings)
 
 
 def run_example(rank):

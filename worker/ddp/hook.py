@@ -1,108 +1,29 @@
-"""The same methods and compressors as a communication hook for DistributedDataParallel.
-
-There is no master. Every rank sends its message to every other and adds them all in rank order,
-so all ranks hold the same bits of g, which the hook leaves in `.grad`.
-"""
+"""One rank's part in each round, and its state."""
 
 import json
 import math
-import struct
 import warnings
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from ef21.common import compressors, kernels, methods
 from ef21.common.errors import Diverged, InputError
-from ef21.common.layout import Gradient, Layout, Slot
+from ef21.common.layout import Gradient
 from ef21.common.methods.channel import Outbox
-from ef21.common.methods.ef21 import Ef21SgdmAbs
 from ef21.common.payload import Payload
-from ef21.common.settings.choices import flatten
 from ef21.common.settings.job import Job
-from ef21.common.settings.resolve import check_compressors, resolve
 from ef21.common.wire import vectors
 from ef21.v1.vector_pb2 import Vector
+from ef21.worker.ddp.exchange import Exchange
+from ef21.worker.ddp.parameters import lay_out, strided_like
 
 STATE_VERSION = 1
-
-_LENGTH = struct.Struct("<Q")
-
-
-def register(
-    model: DistributedDataParallel,
-    optimizer: torch.optim.Optimizer | None = None,
-    *,
-    method: str = "ef21-sgdm",
-    eta: float | None = None,
-    init: str | None = None,
-    uplink: str | None = None,
-    value_bits: int | None = None,
-    seed: int = 0,
-    scaler: torch.GradScaler | None = None,
-) -> "Hook":
-    """Make each backward pass of `model` one round. Every rank calls this, before the first.
-
-    The keywords are those of a job's [method] table. The hook only reads `optimizer`, for its
-    kind and its step size, and `scaler`, for the scale of the loss.
-    """
-    stated = {"name": method, "eta": eta, "init": init, "uplink": uplink, "value_bits": value_bits}
-    job = resolve(flatten({"method": stated, "seed": seed}), built_in=False)
-    check_compressors(job)
-    _check_method(method, optimizer)
-    hook = Hook(model, job, optimizer, scaler)
-    model.register_comm_hook(hook, Hook.reduce)
-    return hook
-
-
-class Exchange:
-    """An all-gather of byte strings of any length, usually in a single collective.
-
-    All ranks expect of each rank a little more than it has sent lately, and a second collective
-    carries any excess. Both are all-to-all, which takes one hop where a ring takes n − 1.
-    """
-
-    def __init__(self, group: distributed.ProcessGroup, device: torch.device) -> None:
-        self.rank, self.size = group.rank(), group.size()
-        self.bytes_sent = self.bytes_received = self.collectives = 0
-        self._group = group
-        has_cpu = "cpu:" in distributed.get_backend_config(group)
-        self._device = torch.device("cpu") if has_cpu else device
-        self._expected = [_LENGTH.size] * self.size
-
-    def gather(self, message: bytes) -> list[bytes]:
-        frame, expected = _LENGTH.pack(len(message)) + message, self._expected
-        frames = self._spread(frame, expected)
-        lengths = [_LENGTH.size + _LENGTH.unpack_from(frame)[0] for frame in frames]
-        excess = [max(0, length - sent) for length, sent in zip(lengths, expected, strict=True)]
-        if any(excess):
-            tails = self._spread(frame[expected[self.rank] :], excess)
-            frames = [head + tail for head, tail in zip(frames, tails, strict=True)]
-        # Entropy-coded messages vary by several percent, so a recent peak fades slowly.
-        self._expected = [
-            max(length + length // 16, min(old - old // 256, 2 * length))
-            for length, old in zip(lengths, expected, strict=True)
-        ]
-        return [frame[_LENGTH.size : end] for frame, end in zip(frames, lengths, strict=True)]
-
-    def _spread(self, data: bytes, sizes: list[int]) -> list[bytes]:
-        """Send `data`, cut or padded to this rank's size, to every rank."""
-        own = sizes[self.rank]
-        copies = bytearray(data[:own].ljust(own, b"\0")) * self.size
-        sent = torch.frombuffer(copies or bytearray(1), dtype=torch.uint8)[: len(copies)]
-        received = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
-        distributed.all_to_all_single(
-            received, sent.to(self._device), sizes, [own] * self.size, self._group
-        )
-        self.collectives += 1
-        self.bytes_sent += own * (self.size - 1)
-        self.bytes_received += sum(sizes) - own
-        return [part.numpy().tobytes() for part in received.cpu().split(sizes)]
 
 
 class _Batch(IntEnum):
@@ -120,16 +41,17 @@ class Hook:
         self,
         model: DistributedDataParallel,
         job: Job,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: torch.optim.Optimizer,
         scaler: torch.GradScaler | None,
     ) -> None:
-        self._parameters, layout = _lay_out(model)
+        self._parameters, layout = lay_out(model)
         device = self._parameters[0].device
         self.round = 0
         self.skipped = 0
         """The batches of all ranks that were left out because their gradient was not finite."""
         self.exchange = Exchange(model.process_group, device)
         self._model, self._optimizer, self._settings = model, optimizer, job.method
+        self._fade = job.step.fade
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._estimate = torch.zeros(layout.size, dtype=torch.float32, device=device)
         self._method = methods.lookup(job.method.name)(
@@ -140,13 +62,13 @@ class Hook:
             layout,
             value_bits=job.method.value_bits,
             seed=job.seed * self.exchange.size + self.exchange.rank,
-            adaptive_step=not isinstance(optimizer, torch.optim.SGD | None),
+            adaptive_step=job.step.rule == "adamw",
         )
         self._outbox = Outbox(compressor)
         self._waiting: list[tuple[Future[Tensor], Tensor]] = []
         self._views: dict[Tensor, Tensor] = {}
         shared = job.method.model_dump(include={"name", "eta", "init"})
-        self._require_agreement(shared | {"scaler": self._scaler is not None})
+        self._require_agreement(shared | {"fade": self._fade, "scaler": self._scaler is not None})
 
     def reduce(self, bucket: distributed.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
         """Hold every bucket until the last, then play one round on the whole gradient.
@@ -157,7 +79,7 @@ class Hook:
         future: Future[Tensor] = Future(devices=None if flat.is_cpu else [flat.device])
         self._waiting.append((future, flat))
         for parameter, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
-            self._views[parameter] = _strided_like(parameter, view)
+            self._views[parameter] = strided_like(parameter, view)
         if bucket.is_last():
             waiting, self._waiting = self._waiting, []
             with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
@@ -197,7 +119,7 @@ class Hook:
 
     def _play(self, views: list[Tensor]) -> None:
         scale = self._scaler.get_scale() if self._scaler else 1.0
-        step_size = float(self._optimizer.param_groups[0]["lr"]) if self._optimizer else 1.0
+        step_size = float(self._optimizer.param_groups[0]["lr"])
         gradient = [view.float().reshape(-1) for view in views]
         if scale != 1:
             torch._foreach_div_(gradient, scale)
@@ -214,6 +136,10 @@ class Hook:
             view.copy_(piece.view(view.shape))
         if self._model.find_unused_parameters or self._model.static_graph:
             self._deliver_unused(views)
+        if self._fade:
+            # `.grad` has its copy, so this follows the step as `Replica.fade` does.
+            kernels.fade(self._estimate, self._fade)
+            kernels.fade(self._method.state["estimate"], self._fade)
 
     def _compress(self, gradient: Gradient, step_size: float) -> tuple[_Batch, Payload]:
         finite = kernels.all_finite(gradient)
@@ -268,49 +194,3 @@ class Hook:
                         f"the ranks disagree on {key}: {first[key]!r} on rank 0, "
                         f"{value!r} on rank {rank}"
                     )
-
-
-def _check_method(name: str, optimizer: torch.optim.Optimizer | None) -> None:
-    method = methods.lookup(name)
-    if method.simulator_only:
-        cause = "exact gradients" if method.needs_exact_gradient else "a model for each worker"
-        raise InputError(f"{name} needs {cause}, so only the simulator runs it")
-    if method.needs_previous_gradient:
-        raise InputError(
-            f"{name} needs two gradients of each batch, and a DDP hook sees one; use ef21.Optimizer"
-        )
-    if optimizer is None and (method.carries_step or issubclass(method, Ef21SgdmAbs)):
-        raise InputError(f"{name} needs the step size; call register(model, optimizer, ...)")
-
-
-def _lay_out(model: DistributedDataParallel) -> tuple[list[Tensor], Layout]:
-    """The parameters that DDP reduces, in the module's order."""
-    if not isinstance(model, DistributedDataParallel):
-        raise InputError(f"wrap the {type(model).__name__} in DistributedDataParallel first")
-    if getattr(model, "skip_all_reduce_unused_params", False):
-        raise InputError("skip_all_reduce_unused_params hides buckets from the hook; turn it off")
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    sparse = {table.weight: table.sparse for table in tables}
-    parameters: list[Tensor] = []
-    slots: list[Slot] = []
-    for name, parameter in model.module.named_parameters():
-        if not parameter.requires_grad or name in model.parameters_to_ignore:
-            continue
-        if sparse.get(parameter):
-            raise InputError(f"{name} has a sparse gradient; make its table with sparse=False")
-        if parameter.is_complex():
-            raise InputError(f"{name} is complex, and ef21 compresses real numbers")
-        if parameters and parameter.device != parameters[0].device:
-            raise InputError(f"{name} is on another device than {slots[0].name}; use one per rank")
-        offset = slots[-1].end if slots else 0
-        slots.append(Slot(name, tuple(parameter.shape), offset, embedding=parameter in sparse))
-        parameters.append(parameter)
-    return parameters, Layout(tuple(slots))
-
-
-def _strided_like(parameter: Tensor, view: Tensor) -> Tensor:
-    """A bucket stores a gradient with its parameter's strides, unless those leave gaps."""
-    strides = parameter.stride()
-    if strides == view.stride() or strides != torch.empty_like(parameter, device="meta").stride():
-        return view
-    return view.as_strided(parameter.shape, strides)
