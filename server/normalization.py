@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ef21.common.manifest import Manifest
+from ef21.common.settings.job import Job
 from ef21.server import buffers
-from ef21.server.run import Run
+from ef21.v1.round_pb2 import Carried
 
 Offers = Sequence[tuple[float, dict[int, Tensor]]]
 
@@ -30,23 +31,24 @@ NOTICE = (
 )
 
 
-def ramp(run: Run) -> float:
-    """The factor on the open round's step sizes."""
-    fixed = run.state.carried.statistics_round
-    return min(1.0, (run.round + 1 - fixed) / RAMP_ROUNDS) if fixed else 1.0
+def ramp(carried: Carried, number: int) -> float:
+    """The factor on the step sizes of round `number`."""
+    fixed = carried.statistics_round
+    return min(1.0, (number - fixed) / RAMP_ROUNDS) if fixed else 1.0
 
 
-def merge(run: Run, offers: Offers) -> dict[int, Tensor]:
-    """Merge the open round's buffers, and fix the statistics among them if the sites disagree."""
-    merged, carried = buffers.merge(offers), run.state.carried
+def merge(
+    job: Job, manifest: Manifest, carried: Carried, number: int, offers: Offers
+) -> dict[int, Tensor]:
+    """Merge round `number`'s buffers. If the sites disagree, fix the statistics, in `carried`."""
+    merged = buffers.merge(offers)
     if not merged:
         return merged
-    layers = list(_layers(run.state.manifest))
+    layers = list(_layers(manifest))
     if carried.statistics_round:
         # A worker that lagged behind may still offer its own.
         fixed = {row for layer in layers for row in layer}
         return {row: value for row, value in merged.items() if row not in fixed}
-    job, number = run.record.job, run.round + 1
     if not job.cluster.fix_batch_norm or number < SETTLED_ROUND or number == job.rounds:
         return merged
     pooled, skew = {}, 0.0

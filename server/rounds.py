@@ -106,7 +106,8 @@ class Rounds:
         terms = (self._term(name, weight) for name, weight in weights.items())
         change = run.downlink.combine(terms, replica.estimate)
         replica.absorb(change)
-        sizes = [size * normalization.ramp(run) for size in adopted.step_sizes]
+        ramp = normalization.ramp(state.carried, broadcast.round)
+        sizes = [size * ramp for size in adopted.step_sizes]
         decays = adopted.weight_decays
         step = replica.plan(broadcast.round, sizes, decays, carried=run.method.carries_step)
         replica.descend(step)
@@ -119,7 +120,10 @@ class Rounds:
             broadcasts.encode_step(step, broadcast)
 
         offers = [(weights[name], held[name].buffers) for name in weights]
-        if merged := normalization.merge(run, offers):
+        job = run.record.job
+        if merged := normalization.merge(
+            job, state.manifest, state.carried, broadcast.round, offers
+        ):
             state.set_buffers(merged)
             broadcast.buffers.extend(wire_buffers.encode(merged))
         state.carried.scheduler_steps = adopted.scheduler_steps

@@ -93,6 +93,7 @@ def _resnet(metric: str, batches: tuple[int, ...]) -> Experiment:
         "preset": "paper",
         "task.model": "resnet18",
         "task.split": "iid",
+        "cluster.fix_batch_norm": False,
         "workers": 5,
         "rounds": 35_000,
         "method.uplink": "topk:2000000",

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ef21.common.errors import InputError
 from ef21.common.layout import Layout
+
+if TYPE_CHECKING:
+    from ef21.lab.problems.buffers import Buffers
 
 MAX_ENTRIES = 1 << 30
 """Of n·d. The simulator holds up to six float32 arrays of that size."""
@@ -27,6 +30,8 @@ class Problem(ABC):
     samples: Sequence[int]
     """The size of each worker's shard."""
     agreement: str = ""
+    buffers: "Buffers | None" = None
+    """The model's state outside x, if it has any."""
     threaded: bool = False
     """The model is large enough to gain from more than one of torch's threads."""
 
@@ -41,13 +46,6 @@ class Problem(ABC):
     def scores(self, x: Tensor, *, final: bool) -> Iterator[tuple[int, str, float, int]]:
         """What the cluster's workers would report: worker, metric, mean and count."""
         return iter(())
-
-    def buffers(self) -> dict[str, Tensor]:
-        """The model's state outside x."""
-        return {}
-
-    def reset(self) -> None:  # noqa: B027
-        """Forget what an earlier run left in the buffers."""
 
 
 def check_size(workers: int, size: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ef21.common.layout import Layout, Slot
 from ef21.common.settings.job import Job
 from ef21.lab.problems.base import Problem, check_size
+from ef21.lab.problems.buffers import Buffers
 from ef21.lab.task import Task, agree, load_shards
+from ef21.worker.binding import Binding
 
 _MOST_EXAMPLES = {"cnn": 1024, "resnet18": 128, "gpt": 64}
 """For the costly models, this many evenly spaced examples stand for a worker's shard in f_i."""
@@ -21,7 +23,7 @@ _DEFAULT_CHUNK = 64
 
 
 class Network(Problem):
-    """The workers' models share the memory of their weights, and each has its own buffers."""
+    """The workers take turns in one model, each with its own buffers."""
 
     closed_form = False
 
@@ -32,13 +34,16 @@ class Network(Problem):
         self._kind = job.task.model
         self.threaded = self._kind in _MOST_EXAMPLES
         first = Task(job, shards[0], self.agreement)
-        self.layout = _layout_of(first.model)
+        self._binding = Binding(first.model, [{"params": first.model.parameters()}])
+        self.layout = self._binding.manifest.layout
         check_size(job.workers, self.layout.size)
-        self.start = nn.utils.parameters_to_vector(first.model.parameters()).detach()
-        self._point = self.start.clone()
-        self._first_buffers = [buffer.clone() for buffer in first.model.buffers()]
-        self.tasks = [self._share(first)]
-        self.tasks += (self._share(Task(job, shard, self.agreement)) for shard in shards[1:])
+        self.start = self._binding.x.clone()
+        if self._binding.manifest.buffers:
+            self.buffers = Buffers(self._binding, job.workers)
+        self.tasks = [first]
+        for shard in shards[1:]:
+            self.tasks.append(Task(job, shard, self.agreement))
+            self.tasks[-1].model = first.model
 
     def gradients(self, x: Tensor, done: int, batch: int, out: Tensor) -> None:
         for task, row in zip(self._visit(x), out, strict=True):
@@ -60,49 +65,19 @@ class Network(Problem):
         return values
 
     def scores(self, x: Tensor, *, final: bool) -> Iterator[tuple[int, str, float, int]]:
-        shared = self.buffers()
         for worker, task in enumerate(self._visit(x)):
-            for name, buffer in task.model.named_buffers():
-                buffer.copy_(shared[name])
             for metric in task.evaluate(final):
                 yield worker, *metric
-
-    def buffers(self) -> dict[str, Tensor]:
-        """The means over the workers."""
-        first = self.tasks[0].model
-        return {
-            name: torch.stack([task.model.get_buffer(name) for task in self.tasks])
-            .double()
-            .mean(0)
-            .to(buffer.dtype)
-            for name, buffer in first.named_buffers()
-        }
-
-    def reset(self) -> None:
-        for task in self.tasks:
-            for buffer, first in zip(task.model.buffers(), self._first_buffers, strict=True):
-                buffer.copy_(first)
-
-    def _share(self, task: Task) -> Task:
-        nn.utils.vector_to_parameters(self._point, task.model.parameters())
-        return task
 
     def _visit(self, x: Tensor) -> Iterator[Task]:
         """Each worker's task, with its model at that worker's x."""
         for worker, task in enumerate(self.tasks):
             if x.dim() == 2 or worker == 0:
-                self._point.copy_(x[worker] if x.dim() == 2 else x)
-            yield task
+                self._binding.x.copy_(x[worker] if x.dim() == 2 else x)
+                self._binding.publish()
+            with self.buffers.turn_of(worker) if self.buffers else nullcontext():
+                yield task
 
 
 def _derive(loss: Tensor, model: nn.Module) -> list[Tensor]:
     return [part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))]
-
-
-def _layout_of(model: nn.Module) -> Layout:
-    tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    slots: list[Slot] = []
-    for name, weight in model.named_parameters():
-        offset = slots[-1].end if slots else 0
-        slots.append(Slot(name, tuple(weight.shape), offset, embedding=id(weight) in tables))
-    return Layout(tuple(slots))

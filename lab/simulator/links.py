@@ -47,6 +47,11 @@ class Links:
         """End the round: gather the messages, and return the broadcast's change in ĝ."""
         return self._broadcast(self._downlink.combine(self._gather(), self._replica.estimate))
 
+    def fade(self) -> None:
+        """Fade g, where the master keeps it apart from ĝ."""
+        if isinstance(self._downlink, CompressedDownlink):
+            self._replica.fade(self._downlink.aggregate)
+
     @cached_property
     def _outboxes(self) -> list[Outbox]:
         uplink, first = self._job.method.uplink, self._job.seed + 1

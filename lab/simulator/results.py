@@ -1,5 +1,6 @@
 """Plays a simulation to its end, and writes the same run folder as the cluster."""
 
+import logging
 import math
 import time
 from contextlib import ExitStack
@@ -20,8 +21,12 @@ from ef21.common.settings.resolve import as_toml
 from ef21.common.shared_state import SharedState
 from ef21.common.summary import Status, Summary, WorkerSummary
 from ef21.lab.simulator.simulation import Point, Simulation, Watch, unwatched
+from ef21.server import normalization
 from ef21.v1.model_pb2 import TensorSpec
 
+log = logging.getLogger("ef21")
+
+_STATUS_SECONDS = 2.0
 _MOST_LEDGER_ROWS = 100_000
 """Beyond this, one row of bandwidth.csv sums several rounds."""
 
@@ -67,7 +72,7 @@ class _Recorder:
         self._folder = folder
         self._curve: list[Point] = []
         self._names = [f"worker-{i}" for i in range(min(simulation.job.workers, MAX_WORKERS))]
-        self._started = time.monotonic()
+        self._started = self._status_due = time.monotonic()
         self._logs = None
         if folder is not None:
             stack.callback(folder.release)
@@ -75,16 +80,21 @@ class _Recorder:
             if folder.metrics.exists() or folder.bandwidth.exists():
                 raise InputError(f"{folder.path} holds another run's logs; choose a new --out")
             folder.write_job(as_toml(simulation.job))
+            self._write_status()
             self._logs = _Logs(simulation, folder, self._names)
             stack.callback(self._logs.close)
 
     def play(self, watch: Watch) -> None:
         simulation, rounds = self._simulation, self._simulation.rounds
         every = simulation.job.task.evaluate_every or max(1, rounds // 10)
+        buffers = simulation.problem.buffers
 
         def after_round(simulation: Simulation) -> None:
             if self._logs is not None:
                 self._logs.after_round()
+            self._write_status()
+            if buffers and buffers.fixed_round == simulation.done:
+                log.warning(normalization.NOTICE)
             watch(simulation)
 
         for mark in range(0, rounds + every, every):
@@ -107,6 +117,15 @@ class _Recorder:
         pieces = zip(layout.slots, layout.split(state.replica.x), strict=True)
         weights = {slot.name: piece.view(slot.shape) for slot, piece in pieces}
         return Result(summary, self._curve, weights | state.extras)
+
+    def _write_status(self) -> None:
+        if self._folder is not None and time.monotonic() >= self._status_due:
+            summary = self._summarize(None)
+            summary.status = "training"
+            for worker in summary.workers:
+                worker.status = "training"
+            self._folder.write_status(summary.model_dump())
+            self._status_due = time.monotonic() + _STATUS_SECONDS
 
     def _summarize(self, sha256: str | None) -> SimulatedSummary:
         simulation, job = self._simulation, self._simulation.job
@@ -202,7 +221,7 @@ class _Logs:
 
 def _shared_state(simulation: Simulation) -> SharedState:
     """What a master would hold now, as far as the model file and its hash depend on it."""
-    buffers = simulation.problem.buffers()
+    buffers = simulation.problem.buffers.shared if simulation.problem.buffers else {}
     specs = [
         TensorSpec(name=slot.name, shape=slot.shape, dtype="float32", role=TRAINED)
         for slot in simulation.problem.layout.slots

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -69,7 +69,8 @@ class Simulation:
         self._exact = self._zeros() if self.method.needs_exact_gradient else None
         self._previous_x = problem.start.clone()
         self._pieces = problem.layout.split(self._gradient)
-        problem.reset()
+        if problem.buffers:
+            problem.buffers.reset()
 
     def cost(self) -> Cost:
         return self.links.traffic.cost(self.done)
@@ -122,28 +123,44 @@ class Simulation:
         if isinstance(method, Beer):
             torch.add(self.problem.start, method.displacement.mean(0), out=replica.x)
         else:
-            sizes, decays = [observation.step_size], [job.step.weight_decay]
-            replica.descend(replica.plan(self.done + 1, sizes, decays, carried=method.carries_step))
+            self._descend(observation.step_size)
         if not kernels.all_finite([replica.x]):
             raise self._diverged()
         self.done += 1
+        if self.problem.buffers:
+            self.problem.buffers.end_round(job, self.done, self._weights.tolist())
+
+    def _descend(self, step_size: float) -> None:
+        replica, step = self.replica, self.job.step
+        sizes, decays = [step_size * self._ramp()], [_as_sent(step.weight_decay)]
+        replica.descend(
+            replica.plan(self.done + 1, sizes, decays, carried=self.method.carries_step)
+        )
+        if step.fade:
+            self.links.fade()
+            replica.fade(self.method.state["estimate"].view(-1))
+
+    def _ramp(self) -> float:
+        return self.problem.buffers.ramp(self.done + 1) if self.problem.buffers else 1.0
 
     def _observe(self, batch: int | None) -> Observation:
         job, problem, x = self.job, self.problem, self.replica.x
         batch = batch or job.task.batch
+        step_size = _as_sent(job.step.size * step_factor(job.step, self.done, job.rounds))
         if isinstance(self.method, Beer):
             x = problem.start + self.method.displacement
-        problem.gradients(x, self.done, batch, self._gradient)
+            step_size *= self._ramp()
         previous = exact = None
         if self._previous is not None:
-            problem.gradients(self._previous_x, self.done, batch, self._previous)
+            with problem.buffers.unchanged() if problem.buffers else nullcontext():
+                problem.gradients(self._previous_x, self.done, batch, self._previous)
             self._previous_x.copy_(x)
             previous = problem.layout.split(self._previous)
+        problem.gradients(x, self.done, batch, self._gradient)
         if self._exact is not None:
             problem.exact_gradients(x, self._exact)
             exact = problem.layout.split(self._exact)
         eta = job.method.eta * eta_factor(job.method, self.done)
-        step_size = job.step.size * step_factor(job.step, self.done, job.rounds)
         return Observation(self._pieces, eta, step_size, previous, exact)
 
     def _zeros(self) -> Tensor:
@@ -173,6 +190,11 @@ def check_job(job: Job) -> None:
         raise InputError(
             f"{job.method.name} has no master to apply step.weight_decay or cluster.weights"
         )
+
+
+def _as_sent(number: float) -> float:
+    """A worker's proposal reaches the master as float32."""
+    return float(np.float32(number))
 
 
 def _pool(scores: list[tuple[int, str, float, int]]) -> dict[str, float]:

@@ -1,13 +1,15 @@
-"""The simulator against a real cluster, over 20 rounds of the same job."""
+"""The simulator against a real cluster, on the same job."""
 
 import pytest
 import torch
 from cluster import ThreadCluster, assert_replicas_equal
 from safetensors.torch import load_file
+from torch import nn
 
 import ef21
 from ef21.common import methods
-from ef21.lab import training
+from ef21.common.settings.resolve import resolve
+from ef21.lab import models, problems, training, tuning
 from ef21.lab.task import load_shard
 from ef21.worker.connection import Endpoint
 from ef21.worker.introduction import Introduction
@@ -28,6 +30,8 @@ JOBS = [
     {"task.model": "counterexample", "method.name": "ef21-sgd", "preset": "paper"},
     {"task.model": "mlp"},
     {"task.model": "mlp", "method.uplink": "auto", "step.rule": "adamw", "step.size": 0.001},
+    {"step.fade": 0.1, "step.rule": "adamw", **PAPER},
+    {"step.fade": 0.1, "method.downlink": "topk:5%"},
 ]
 
 
@@ -59,6 +63,49 @@ def test_the_simulator_follows_the_cluster(tmp_path, job):
     if settings.get("preset") == "paper":
         batched = ef21.simulate(settings, bit_exact=False)
         torch.testing.assert_close(batched.weights, weights, atol=1e-5, rtol=0)
+
+
+@pytest.fixture
+def small_resnet(monkeypatch):
+    """Settings for a job whose `resnet18` is a small model with BatchNorm."""
+
+    def build(shape, classes):
+        layers = nn.Conv2d(shape[0], 4, shape[1:]), nn.BatchNorm2d(4, momentum=0.05), nn.ReLU()
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4, classes))
+
+    monkeypatch.setitem(models._ARCHITECTURES, "resnet18", build)
+    return {"workers": 3, "rounds": 104, "task.model": "resnet18", "task.evaluate_every": 30}
+
+
+@pytest.mark.parametrize(
+    ("job", "fixed"),
+    [
+        ({"task.split": "label"}, True),
+        ({"task.split": "dirichlet:0.1", "cluster.weights": "samples"}, True),
+        ({"task.split": "label", "method.name": "ef21-storm", "rounds": 53}, True),
+        ({"task.split": "label", "cluster.fix_batch_norm": False, "rounds": 53}, False),
+        ({"task.split": "iid", "task.batch": 256, "rounds": 53}, False),
+    ],
+    ids=str,
+)
+def test_batch_norm_is_shared_and_fixed_as_on_the_cluster(
+    tmp_path, small_resnet, caplog, job, fixed
+):
+    real, _ = train_on_a_cluster(tmp_path, small_resnet | job)
+    caplog.clear()
+    result = ef21.simulate(small_resnet | job)
+    assert result.summary.model_sha256 == real["model_sha256"]
+    assert result.summary.test_accuracy == pytest.approx(real["test_accuracy"])
+    assert result.weights["1.num_batches_tracked"] == (50 if fixed else 53)
+    assert caplog.text.count("BatchNorm statistics differ") == fixed
+
+
+def test_each_run_of_a_search_fixes_batch_norm_afresh(small_resnet):
+    settings = small_resnet | {"task.split": "label", "rounds": 53}
+    job, alone = resolve(settings, built_in=True), ef21.simulate(settings).curve[-1]
+    problem = problems.build(job)
+    for _ in range(2):
+        assert tuning.attempt(job, problem, "test_loss").curve[-1].metrics == alone.metrics
 
 
 def byte_counts(summary):

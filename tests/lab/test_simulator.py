@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import ef21
+from ef21.cli.report.run import Run
 from ef21.common import compressors, methods
 from ef21.common.compressors.topk import TopK
 from ef21.common.run_folder import RunFolder
@@ -137,6 +138,18 @@ def test_divergence_is_one_error_and_leaves_no_model(tmp_path, recwarn, bit_exac
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "diverged"
     assert not (tmp_path / "model.safetensors").exists()
     assert not recwarn.list
+
+
+def test_a_run_in_progress_is_reported_as_such(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "_STATUS_SECONDS", 0)
+    job, folder, seen = resolve(QUADRATIC, built_in=True), RunFolder.claim(tmp_path), []
+    simulation = Simulation(job, problems.build(job))
+    results.record(simulation, folder, lambda _: seen.append(Run.read(folder, "")))
+    assert [run.summary.rounds for run in seen] == list(range(1, 21))
+    assert [note[:21] for note in seen[0].notes] == [
+        "The run has not ended",
+        "Simulated: bytes are ",
+    ]
 
 
 def test_an_interrupted_run_keeps_its_model(tmp_path):

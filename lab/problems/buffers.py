@@ -1,0 +1,64 @@
+"""Each simulated worker's buffers, shared and fixed by the cluster's own rules."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ef21.common.settings.job import Job
+from ef21.server import normalization
+from ef21.v1.round_pb2 import Carried
+from ef21.worker.binding import Binding
+from ef21.worker.participant import BUFFER_ROUNDS
+
+
+class Buffers:
+    """The workers take turns in one model. The tensors kept here are replaced, never written to."""
+
+    def __init__(self, binding: Binding, workers: int) -> None:
+        self._binding = binding
+        self._workers = workers
+        self._first = binding.buffers()
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what an earlier run left."""
+        self.shared = dict(self._first)
+        self._own = [self._first] * self._workers
+        self._carried = Carried()
+        self._binding.batch_norms.release()
+
+    @property
+    def fixed_round(self) -> int:
+        """The round that fixed the BatchNorm statistics, or 0."""
+        return self._carried.statistics_round
+
+    def ramp(self, number: int) -> float:
+        return normalization.ramp(self._carried, number)
+
+    @contextmanager
+    def turn_of(self, worker: int) -> Iterator[None]:
+        self._binding.load(self._own[worker])
+        yield
+        self._own[worker] = self._binding.buffers()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Undo what the turns inside do to the workers' buffers."""
+        own = list(self._own)
+        yield
+        self._own = own
+
+    def end_round(self, job: Job, number: int, weights: Sequence[float]) -> None:
+        if number % BUFFER_ROUNDS == 0 or number == job.rounds:
+            self._share(job, number, weights)
+        self._binding.batch_norms.follow(number, fixed=self.fixed_round > 0)
+
+    def _share(self, job: Job, number: int, weights: Sequence[float]) -> None:
+        manifest, offers = self._binding.manifest, []
+        for worker, weight in enumerate(weights):
+            with self.turn_of(worker):
+                changed = self._binding.changed_buffers(self.shared)
+                offers.append((weight, {row: value.clone() for row, value in changed.items()}))
+        merged = normalization.merge(job, manifest, self._carried, number, offers)
+        named = {manifest.buffers[row].name: value for row, value in merged.items()}
+        self.shared |= named
+        self._own = [own | named for own in self._own]
