@@ -23,7 +23,7 @@ from ef21.common.settings.choices import Choices
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import check_uplink
 from ef21.lab import problems, training, warm_up
-from ef21.lab.task import Shard, agree, load_shard, load_shards
+from ef21.lab.task import Agreement, Shard, agree, load_shard, load_shards
 from ef21.server.master import Master
 from ef21.worker.connection import Endpoint
 from ef21.worker.home import Home
@@ -46,9 +46,11 @@ def run_built_in(choices: Choices, out: Path | None, post: hosting.Post, sources
     job = hosting.expected_job(choices, out)
     check_uplink(job)
     shards: list[Shard] = []
+    summary = ""
     if job.task.model not in problems.SYNTHETIC:
         shards = load_shards(job, sources.data, sources.test_data)
-        agree(job, {f"worker-{index}": shard.profile for index, shard in enumerate(shards)})
+        profiles = {f"worker-{index}": shard.profile for index, shard in enumerate(shards)}
+        summary = Agreement.model_validate_json(agree(job, profiles)).summary()
     elif sources.data or sources.test_data:
         raise InputError(f"task.model = {job.task.model} makes its own data, so give it none")
     warm_up.compile_kernels(job)
@@ -56,7 +58,7 @@ def run_built_in(choices: Choices, out: Path | None, post: hosting.Post, sources
     inherited = shards if processes.FORKS else []
     worker = partial(_built_in_worker, job, folder.path, sources, inherited)
     calls = [partial(worker, index) for index in range(job.workers)]
-    _run(choices, folder, post, calls, own_loops=False)
+    _run(choices, folder, post, calls, own_loops=False, data_summary=summary)
 
 
 def run_command(choices: Choices, out: Path | None, post: hosting.Post, command: list[str]) -> None:
@@ -76,6 +78,7 @@ def _run(
     calls: Sequence[Callable[[str, str], None]],
     *,
     own_loops: bool,
+    data_summary: str = "",
 ) -> None:
     # Users' scripts print to the same terminal, which a live display would garble.
     display = Display(live=not own_loops)
@@ -84,6 +87,8 @@ def _run(
 
     async def supervise(master: Master, bound: Address) -> None:
         display.say(f"Training with {len(calls)} workers. Results go to {folder.path}.")
+        if data_summary:
+            display.say(data_summary)
         workers.release(str(bound), master.identity.token.reveal())
         while not (workers.all_exited or (workers.any_exited and not master.started)):
             await asyncio.sleep(0.05)

@@ -1,15 +1,20 @@
 """A built-in worker as a process: its signals, its threads and what it prints."""
 
 import signal
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from ef21.cli.terminal import plain_console
 from ef21.common.errors import InputError
 from ef21.common.names import printable
 from ef21.common.settings.choices import LOCAL_KEYS, split_local
 from ef21.common.settings.job import Job
+from ef21.common.settings.resolve import validate
 from ef21.lab import training, warm_up
+from ef21.lab.data.marks import Hint
 from ef21.lab.task import Shard, load_shard
 from ef21.worker.connection import Endpoint
 from ef21.worker.home import Home
@@ -17,6 +22,8 @@ from ef21.worker.introduction import Introduction
 from ef21.worker.link import Link
 
 _SMALL_MODELS = ("logistic", "mlp", "quadratic", "counterexample")
+_DECIMAL = "task.decimal"
+"""It describes this site's files alone, so the master is not told."""
 
 
 def work(
@@ -27,8 +34,12 @@ def work(
     device_name: str,
     out: Path | None,
 ) -> None:
-    if key := min(split_local(introduction.choices)[1], default=None):
-        raise InputError(f"{key} is set on the master; a worker sets {', '.join(LOCAL_KEYS)}")
+    own_mark = validate(introduction.choices).task.decimal
+    choices = {key: value for key, value in introduction.choices.items() if key != _DECIMAL}
+    introduction = replace(introduction, choices=choices)
+    if key := min(split_local(choices)[1], default=None):
+        own_keys = ", ".join((*LOCAL_KEYS, _DECIMAL))
+        raise InputError(f"{key} is set on the master; a worker sets {own_keys}")
     if data is not None and ":" not in data and not Path(data).exists():
         raise InputError(f"{data} does not exist")
     device = training.parse_device(device_name)
@@ -38,10 +49,13 @@ def work(
         print(f"{link.hello.name} joined the master at {endpoint.address}", flush=True)
         use_threads(job, torch.get_num_threads())
         warm_up.compile_kernels(job)
-        return load_shard(job, data, test_data, index)
+        option = f"--set {_DECIMAL}=. or --set {_DECIMAL}=, on this worker"
+        hint = Hint(own_mark or job.task.decimal, option, for_all_sites=own_mark is None)
+        return load_shard(job, data, test_data, index, hint)
 
     stop_on_signals(link)
-    optimizer = training.train(link, load, device)
+    say = partial(plain_console(outlives_reader=True).print, soft_wrap=True)
+    optimizer = training.train(link, load, device, say)
     print(printable(f"{optimizer.name} finished after {optimizer.round} rounds"))
 
 

@@ -14,6 +14,7 @@ from ef21.common.settings.task import TaskSettings
 from ef21.lab import models
 from ef21.lab.data import formats
 from ef21.lab.data.agreement import METADATA_KEY, Agreement
+from ef21.lab.data.marks import Hint
 from ef21.lab.data.profile import difference
 from ef21.lab.data.rows import Rows
 from ef21.lab.data.table import read_new_table
@@ -59,8 +60,9 @@ def predict(run: Path, data: str | Path, decimal: Literal[".", ","] | None = Non
     model, agreement = load_model(run)
     if agreement.kind == "text":
         raise InputError(f"{run} is a gpt, which continues text and does not label rows")
-    settings = TaskSettings.model_validate({"label": agreement.label, "decimal": decimal})
-    whole, test = formats.read(data, settings, partial(read_new_table, columns=agreement.columns))
+    hint = Hint(decimal, "--decimal-point or --decimal-comma")
+    read_table = partial(read_new_table, columns=agreement.columns)
+    whole, test = formats.read(data, TaskSettings(label=agreement.label), hint, read_table)
     rows = whole if test is None else test
     if cause := _misfit(rows, agreement):
         raise InputError(f"{rows.source} does not fit the model: it {cause}")

@@ -19,7 +19,16 @@ from ef21.lab.data.tensors import Inputs, prepare
 from ef21.lab.data.text import CONTEXT
 from ef21.lab.models.small import Logistic
 
-__all__ = ["METADATA_KEY", "Metric", "Shard", "Task", "agree", "load_shard", "load_shards"]
+__all__ = [
+    "METADATA_KEY",
+    "Agreement",
+    "Metric",
+    "Shard",
+    "Task",
+    "agree",
+    "load_shard",
+    "load_shards",
+]
 
 Metric: TypeAlias = tuple[str, float, int]
 """A name, a mean, and the count by which it is pooled with other workers'."""
@@ -46,6 +55,7 @@ class Task:
         self._test = None
         if shard.test is not None and len(shard.test) > (CONTEXT if agreed.kind == "text" else 0):
             self._test = prepare(shard.test, agreed)
+        self.summary = agreed.summary()
         self._agreed = agreed
         self._examples = len(self.labels)
         self._regularization = job.task.regularization

@@ -19,10 +19,17 @@ from ef21.worker.session import Holdings
 ShardLoader = Callable[[Job, int | None], Shard]
 
 
-def train(link: Link, load_shard: ShardLoader, device: torch.device) -> Optimizer:
+def train(
+    link: Link,
+    load_shard: ShardLoader,
+    device: torch.device,
+    say: Callable[[str], None] | None = None,
+) -> Optimizer:
     """Train the job's task to its end, and return the closed optimizer."""
     try:
         task, holdings = _prepare(link, load_shard, device)
+        if say and isinstance(task, Task):
+            say(task.summary)
     except BaseException as cause:
         link.close(cause if isinstance(cause, Error) else None)
         raise

@@ -21,9 +21,11 @@ class TaskSettings(Section):
     label: str = "label"
     """The label column of a CSV or TSV file."""
     ignore: list[str] | None = None
-    """Columns of a CSV or TSV file that are no features, such as an id."""
+    """Columns of a CSV or TSV file that are no features, such as an id. Some founding worker must
+    have each."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark of a CSV or TSV file, where its numbers do not show it."""
+    """The decimal mark of a CSV or TSV file, where its numbers do not show it. A worker may
+    state its own."""
     classes: list[str | int] | None = None
     """Every class. Defaults to those that the founding workers have."""
     zero_based: bool | None = None

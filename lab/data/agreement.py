@@ -6,18 +6,22 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from ef21.common.errors import InputError
+from ef21.common.names import printable
 from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data.codings import check_one_coding
 from ef21.lab.data.names import class_key, distinct_classes, listing
-from ef21.lab.data.numbering import SHIFTED, likely_shift
+from ef21.lab.data.numbering import REMEDY, SHIFTED, likely_shift
 from ef21.lab.data.profile import Description, Profile, difference
+from ef21.lab.data.ranges import pool
 from ef21.lab.data.rows import MAX_CLASSES
 
 METADATA_KEY = "ef21.agreement"
 """Where model.safetensors keeps the agreement."""
 
 _MOST_PIXEL_SCALE_RATIO = 20
+_MOST_SHOWN_CLASSES = 10
+_LONGEST_SHOWN_CLASS = 24
 
 
 class Agreement(Description):
@@ -37,6 +41,20 @@ class Agreement(Description):
             return (1, math.isqrt(self.shape[0]), math.isqrt(self.shape[0]))
         return self.shape
 
+    def summary(self) -> str:
+        """One short line that is safe to print: `3 classes: a, b, c; 13 features`."""
+        count = len(self.classes)
+        if self.kind == "text":
+            return f"{count:,} distinct characters"
+        names = ", ".join(map(_shown, self.classes[:_MOST_SHOWN_CLASSES]))
+        if count > _MOST_SHOWN_CLASSES:
+            names += f" and {count - _MOST_SHOWN_CLASSES:,} more"
+        width = math.prod(self.input_shape)
+        features = f"{width:,} feature{'s' * (width != 1)}"
+        if self.kind == "images":
+            features = f"images of {' x '.join(map(str, self.shape))}"
+        return f"{count:,} classes: {names}; {features}"
+
     def positions(self, classes: tuple[str, ...]) -> list[int]:
         """Where each of a file's classes is among the agreed ones, or -1."""
         key = str if self.kind == "text" else class_key
@@ -52,7 +70,7 @@ class Agreement(Description):
         if site.shape > self.shape:
             return f"uses feature {site.shape[0] - 1}, but the model ends at {self.shape[0] - 1}"
         if cause := self.misnumbering(site.zero_based, site.fingerprint):
-            return cause
+            return f"{cause}; {REMEDY}"
         if self.kind == "images" and site.mean:
             scales = sorted(math.hypot(*each.mean, *each.deviation) for each in (self, site))
             if 0 < scales[0] * _MOST_PIXEL_SCALE_RATIO < scales[1]:
@@ -65,7 +83,7 @@ class Agreement(Description):
 
     def misnumbering(self, uses_index_zero: bool, fingerprint: tuple[float, ...]) -> str | None:
         if uses_index_zero and not self.zero_based:
-            return "uses index 0, but this run's indices start at 1 (see task.zero_based)"
+            return "uses index 0, but this run's indices start at 1"
         return SHIFTED if likely_shift(self.fingerprint, fingerprint) else None
 
 
@@ -86,6 +104,12 @@ def agree(job: Job, profiles: Mapping[str, str]) -> str:
         if cause := difference(first, site):
             raise InputError(f"the data of {name!r} does not match {first_name!r}: it {cause}")
     _check_model(settings.model, first)
+    if unmatched := [n for n in first.unmatched if all(n in site.unmatched for _, site in others)]:
+        columns = f"; the features are {listing(first.columns, 12)}" if first.columns else ""
+        raise InputError(
+            f"task.ignore names {listing(unmatched)}, but no site's CSV or TSV file has such a "
+            f"column{columns}"
+        )
     mean, deviation = _pool_moments([site for site in sites.values() if site.mean])
     largest = max(sites.values(), key=lambda site: site.samples)
     try:
@@ -101,6 +125,7 @@ def agree(job: Job, profiles: Mapping[str, str]) -> str:
             fingerprint=largest.fingerprint if settings.zero_based is None else (),
             mean=mean,
             deviation=deviation,
+            ranges=pool([site.ranges for site in sites.values()]),
         )
     except ValidationError as error:
         raise InputError(f"the sites' data is past a limit: {error.errors()[0]['msg']}") from None
@@ -108,6 +133,13 @@ def agree(job: Job, profiles: Mapping[str, str]) -> str:
         if cause := agreement.misfit(site):
             raise InputError(f"the data of {name!r} does not fit the run: it {cause}")
     return agreement.as_json()
+
+
+def _shown(name: str) -> str:
+    text = printable(name)
+    if len(text) > _LONGEST_SHOWN_CLASS:
+        text = f"{text[: _LONGEST_SHOWN_CLASS - 3]}..."
+    return f"'{text}'" if "," in text or ";" in text else text
 
 
 def _check_model(model: str, data: Profile) -> None:
@@ -142,9 +174,11 @@ def _settle_base(settings: TaskSettings, sites: Mapping[str, Profile]) -> bool:
         site.zero_based for site in sites.values()
     ):
         raise InputError("no row at any site has a feature")
+    from_zero = {name: site.shape[0] for name, site in sites.items() if site.zero_based}
+    if settings.zero_based is False and from_zero:
+        raise InputError(f"{min(from_zero)!r} uses index 0, but task.zero_based is false")
     if settings.zero_based is not None:
         return settings.zero_based
-    from_zero = {name: site.shape[0] for name, site in sites.items() if site.zero_based}
     if not from_zero:
         return False
     widest = max(from_zero, key=from_zero.__getitem__)

@@ -7,6 +7,7 @@ from ef21.common.errors import InputError
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data import digits, images, libsvm, npz, openml, table, text
 from ef21.lab.data.files import plain_name
+from ef21.lab.data.marks import Hint
 from ef21.lab.data.rows import Dataset, Rows
 
 _TABLES = (".csv", ".tsv", ".tab")
@@ -17,7 +18,8 @@ _UNREAD = (".xlsx", ".xls", ".ods", ".parquet", ".zip", ".tar", ".tgz", ".npy", 
 def read(
     data: str | Path | None,
     settings: TaskSettings,
-    read_table: Callable[[Path, TaskSettings], Rows] = table.read_table,
+    hint: Hint,
+    read_table: Callable[[Path, TaskSettings, Hint], Rows] = table.read_table,
 ) -> Dataset:
     if data is None:
         return digits.read_digits()
@@ -43,4 +45,4 @@ def read(
         return text.read_text(path), None
     if name.endswith(_LIBSVM) or (not name.endswith(_TABLES) and libsvm.looks_like_libsvm(path)):
         return libsvm.read_libsvm(path), None
-    return read_table(path, settings), None
+    return read_table(path, settings, hint), None

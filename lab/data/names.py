@@ -34,7 +34,7 @@ def column_key(name: str) -> str:
 
 def likeness(spelling: str) -> str:
     """Equal for words that are more likely a slip than two classes: `Cat`, `cat` and `cat.`."""
-    return column_key(spelling).rstrip(".") if len(spelling) > 1 else spelling
+    return column_key(spelling).rstrip(".")
 
 
 def listing(names: Iterable[str], most: int = 6) -> str:

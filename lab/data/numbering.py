@@ -8,8 +8,9 @@ import numpy as np
 FINGERPRINT_LENGTH = 32
 SHIFTED = (
     "seems to number the same features one higher or lower, as when one file counts from 0 and "
-    "another from 1; renumber it, or set task.zero_based if the numbering is right"
+    "another from 1"
 )
+REMEDY = "renumber it, or set task.zero_based if the numbering is right"
 _LEAST_VOTES = 8
 
 

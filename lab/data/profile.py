@@ -12,6 +12,7 @@ from ef21.common.settings.section import Section
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data.names import column_key, distinct_classes, listing
 from ef21.lab.data.numbering import FINGERPRINT_LENGTH
+from ef21.lab.data.ranges import Ranges, measure
 from ef21.lab.data.rows import MAX_CLASSES, MAX_FEATURES, Kind, Rows
 
 _Size = Annotated[int, Field(ge=1, le=MAX_FEATURES)]
@@ -36,6 +37,8 @@ class Description(Section):
     mean: tuple[_Moment, ...] = ()
     """For each column of a table, or each channel of images."""
     deviation: tuple[Annotated[_Moment, Field(ge=0)], ...] = ()
+    ranges: Ranges = Ranges()
+    """Of sparse rows."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -44,6 +47,9 @@ class Description(Section):
         width = self.shape[0] if self.kind in ("table", "images") else 0
         if len(self.mean) not in (0, width) or len(self.deviation) != len(self.mean):
             raise ValueError("its moments do not match its shape")
+        indices = range(not self.zero_based, self.shape[0] if self.kind == "sparse" else 0)
+        if any(index not in indices for index, _, _ in self.ranges.listed):
+            raise ValueError("its ranges do not match its shape")
         if self.columns is not None:
             keys = list(map(column_key, self.columns))
             if self.kind != "table" or len(keys) != width or keys != sorted(set(keys)):
@@ -67,6 +73,8 @@ class Description(Section):
 
 class Profile(Description):
     samples: int = Field(ge=1, lt=1 << 48)
+    unmatched: tuple[str, ...] = ()
+    """The names in `task.ignore` that the site does not have."""
 
 
 def describe(train: Rows, test: Rows | None, settings: TaskSettings) -> Profile:
@@ -74,6 +82,7 @@ def describe(train: Rows, test: Rows | None, settings: TaskSettings) -> Profile:
     spellings = [name for rows in files for name in rows.classes]
     classes = tuple(sorted(set(spellings))) if train.kind == "text" else distinct_classes(spellings)
     mean, deviation = _moments(train) if _is_standardized(train, settings) else ((), ())
+    ignored = {name for rows in files for name in rows.ignored}
     try:
         return Profile(
             version=1,
@@ -86,6 +95,8 @@ def describe(train: Rows, test: Rows | None, settings: TaskSettings) -> Profile:
             fingerprint=train.fingerprint,
             mean=mean,
             deviation=deviation,
+            ranges=measure(train.inputs) if train.kind == "sparse" else Ranges(),
+            unmatched=tuple(name for name in settings.ignore or () if name not in ignored),
         )
     except ValidationError as error:
         first = error.errors()[0]

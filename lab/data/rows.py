@@ -28,6 +28,8 @@ class Rows:
     """Positions in `classes`."""
     classes: tuple[str, ...] = ()
     columns: tuple[str, ...] | None = None
+    ignored: tuple[str, ...] = ()
+    """The names in `task.ignore` that the file has."""
     uses_index_zero: bool = False
     fingerprint: tuple[float, ...] = ()
     """Like `classes`, these two describe the whole file, and every part of it inherits them."""

@@ -13,7 +13,8 @@ from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data import formats, text
 from ef21.lab.data.codings import check_one_coding
-from ef21.lab.data.numbering import SHIFTED, likely_shift
+from ef21.lab.data.marks import Hint
+from ef21.lab.data.numbering import REMEDY, SHIFTED, likely_shift
 from ef21.lab.data.profile import Profile, describe, difference
 from ef21.lab.data.rows import Dataset, Rows
 from ef21.lab.data.splits import split_rows
@@ -48,28 +49,38 @@ class Shard:
 
 
 def load_shard(
-    job: Job, data: str | Path | None, test_data: Path | None, index: int | None
+    job: Job,
+    data: str | Path | None,
+    test_data: Path | None,
+    index: int | None,
+    hint: Hint | None = None,
 ) -> Shard:
     """Shard `index` of `job.workers`, or all of the data. Without `data`, the bundled digits."""
     if index is None:
-        return Shard(job.task, *_read(job.task, data, test_data), None)
+        return Shard(job.task, *_read(job.task, data, test_data, hint), None)
     if not 0 <= index < job.workers:
         raise InputError(
             f"with {job.workers} workers, the index is 0 to {job.workers - 1}: {index}"
         )
-    return _cut(job, _read(job.task, data, test_data), [index])[0]
+    return _cut(job, _read(job.task, data, test_data, hint), [index])[0]
 
 
 def load_shards(job: Job, data: str | Path | None, test_data: Path | None) -> list[Shard]:
     return _cut(job, _read(job.task, data, test_data), range(job.workers))
 
 
-def _read(settings: TaskSettings, data: str | Path | None, test_data: Path | None) -> Dataset:
+def _read(
+    settings: TaskSettings,
+    data: str | Path | None,
+    test_data: Path | None,
+    hint: Hint | None = None,
+) -> Dataset:
+    hint = hint or Hint(settings.decimal)
     if data is None and settings.model == "gpt":
         raise InputError("gpt trains on text: name a text file with --data")
-    train, test = formats.read(data, settings)
+    train, test = formats.read(data, settings, hint)
     if test_data is not None:
-        whole, held_out = formats.read(test_data, settings)
+        whole, held_out = formats.read(test_data, settings, hint)
         test = whole if held_out is None else held_out
     elif train.kind == "text":
         train, test = text.hold_out(train)
@@ -86,7 +97,7 @@ def _read(settings: TaskSettings, data: str | Path | None, test_data: Path | Non
 def _check_match(settings: TaskSettings, train: Rows, test: Rows) -> None:
     cause = difference(train, test)
     if settings.zero_based is None and likely_shift(train.fingerprint, test.fingerprint):
-        cause = SHIFTED
+        cause = f"{SHIFTED}; {REMEDY}"
     if cause:
         raise InputError(f"{test.source} does not match {train.source}: it {cause}")
     if settings.classes is None and train.labels is not None and test.labels is not None:

@@ -1,8 +1,11 @@
 """The cells of a CSV or TSV file, below the header and with the line that each row is on."""
 
 import csv
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
@@ -16,6 +19,8 @@ Record: TypeAlias = tuple[int, list[str]]
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 100
+_COMMENT = re.compile(r"[ \ufeff]*#(?!N/A|NAME\?|[A-Z/0]+!)")
+"""A spreadsheet's errors, such as #DIV/0!, are cells."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,11 @@ class Sheet:
         with open_text(path) as stream:
             lines = list(islice(stream, _HEADER_WITHIN))
 
-        def merit(sheet: Sheet) -> tuple[bool, int, int, int]:
+        def merit(sheet: Sheet) -> tuple[bool, int, bool, int, int]:
             names = [name for name in map(column_key, sheet.header) if name]
-            return len(names) > 1, len(keys.intersection(names)), len(names), -sheet.header_line
+            found = len(keys.intersection(names))
+            uncommented = found > 0 and not _COMMENT.match(sheet.header[0])
+            return len(names) > 1, found, uncommented, len(names), -sheet.header_line
 
         candidates = []
         for separator in _SEPARATORS:
@@ -52,14 +59,30 @@ class Sheet:
             raise InputError(f"{path} has no header in its first {_HEADER_WITHIN} lines")
         return max(candidates, key=merit)
 
-    def records(self) -> Iterator[Record]:
-        """Rows as wide as the header, without empty rows, comments and repeats of the header."""
+    def records(self, commented: list[Record] | None = None) -> Iterator[Record]:
+        """Rows as wide as the header, without empty rows, comments and repeats of the header.
+
+        Comments with as many cells as a row are added to `commented`.
+        """
         width = len(self.header)
         named_width = max(index for index, name in enumerate(self.header) if name) + 1
-        with open_text(self.path) as stream:
-            lines = islice(stream, self.header_line, None)
+        line = self.header_line + 1
+
+        def without_comments() -> Generator[str, None, None]:
+            for number, text in enumerate(self._lines(), self.header_line + 1):
+                # Only where a row would start: inside quotes, # is text.
+                if number != line or not _COMMENT.match(text) or self._rows_start_with_hash:
+                    yield text
+                    continue
+                if commented is not None:
+                    with suppress(csv.Error):
+                        cells = next(csv.reader([text], delimiter=self.separator))
+                        if len(cells) >= named_width:
+                            commented.append((number, cells))
+                yield "\n"
+
+        with closing(without_comments()) as lines:
             reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
-            line = self.header_line + 1
             try:
                 for cells in reader:
                     if not self._is_filler(cells):
@@ -75,10 +98,20 @@ class Sheet:
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {cause}")
 
+    def _lines(self) -> Iterator[str]:
+        with open_text(self.path) as stream:
+            yield from islice(stream, self.header_line, None)
+
+    @cached_property
+    def _rows_start_with_hash(self) -> bool:
+        """As they do when the first column holds colours or ticket numbers."""
+        filled = (text for text in self._lines() if text.strip(f" \n{self.separator}"))
+        return all(map(_COMMENT.match, filled))
+
     def _is_filler(self, cells: list[str]) -> bool:
         if not any(map(str.strip, cells)):
             return True
-        if cells[0].startswith("#") and not any(cells[1:]):
+        if _COMMENT.match(cells[0]) and not any(cells[1:]):
             return True
         pairs = zip(cells, self.header, strict=False)
         return all(cell.strip("\ufeff ") == name for cell, name in pairs)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 from ef21.common.errors import InputError
 from ef21.common.settings.task import TaskSettings
 from ef21.lab.data import numerals
-from ef21.lab.data.names import class_key, column_key, is_numeral, likeness, listing
+from ef21.lab.data.codings import is_alphabet, rival_spellings
+from ef21.lab.data.marks import Hint, find_mark
+from ef21.lab.data.names import class_key, column_key, is_numeral, listing
 from ef21.lab.data.rows import MAX_MAGNITUDE, Rows
 from ef21.lab.data.sheet import Record, Sheet
 
@@ -21,12 +24,13 @@ _BLOCK_CELLS = 1 << 16
 _ROW_NAMES = ("", "unnamed:_0")
 """What pandas and R call a first column of row numbers."""
 _NO_LABEL = ("", "?", "n/a", "#n/a", "nan", "null")
-_NO_NUMBER = ("na", "-", ".", "none")
+_NO_NUMBER = ("na", "-", "--", ".", "none", "missing")
 """These can be classes among words, but not among numbers."""
+_IGNORE = "; mend it, or leave the column out with task.ignore"
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
-def read_table(path: Path, settings: TaskSettings) -> Rows:
+def read_table(path: Path, settings: TaskSettings, hint: Hint) -> Rows:
     """Every column is a feature, except the label and those in `task.ignore`."""
     sheet = Sheet.find(path, [settings.label])
     if column_key(settings.label) not in map(column_key, sheet.header):
@@ -35,15 +39,19 @@ def read_table(path: Path, settings: TaskSettings) -> Rows:
             f"no column is named {settings.label!r} among {listing(sheet.header)}; the file needs "
             "a header, and task.label names its label column",
         )
-    rows, labels = _Table(sheet, settings, _all_features(sheet, settings)).read()
+    rows, labels = _Table(sheet, settings, hint, _all_features(sheet, settings), _IGNORE).read()
     if settings.classes is None:
         _check_labels(sheet, labels.first_lines, labels.last_alone)
     elif "" in labels.first_lines:
         raise sheet.error(labels.first_lines[""], "the label is empty")
-    return rows.labelled(np.array(labels.values, object))
+    keys = set(map(column_key, sheet.header))
+    ignored = tuple(name for name in settings.ignore or () if column_key(name) in keys)
+    return replace(rows, ignored=ignored).labelled(np.array(labels.values, object))
 
 
-def read_new_table(path: Path, settings: TaskSettings, columns: tuple[str, ...] | None) -> Rows:
+def read_new_table(
+    path: Path, settings: TaskSettings, hint: Hint, columns: tuple[str, ...] | None
+) -> Rows:
     """Only the columns that a model was trained on, and the labels if every row has one."""
     sheet = Sheet.find(path, columns or [settings.label])
     if columns is None:
@@ -53,7 +61,7 @@ def read_new_table(path: Path, settings: TaskSettings, columns: tuple[str, ...] 
     else:
         keys = set(map(column_key, columns))
         features = [index for index, name in enumerate(sheet.header) if column_key(name) in keys]
-    rows, labels = _Table(sheet, settings, features).read()
+    rows, labels = _Table(sheet, settings, hint, features).read()
     return rows if "" in labels.first_lines else rows.labelled(np.array(labels.values, object))
 
 
@@ -80,8 +88,16 @@ class _Labels:
 
 
 class _Table:
-    def __init__(self, sheet: Sheet, settings: TaskSettings, features: list[int]) -> None:
-        self._sheet, self._settings, self._features = sheet, settings, features
+    def __init__(
+        self,
+        sheet: Sheet,
+        settings: TaskSettings,
+        hint: Hint,
+        features: list[int],
+        text_remedy: str = "",
+    ) -> None:
+        self._sheet, self._hint, self._features = sheet, hint, features
+        self._text_remedy = text_remedy
         keys = list(map(column_key, sheet.header))
         label = column_key(settings.label)
         self._label = keys.index(label) if label in keys else None
@@ -93,17 +109,33 @@ class _Table:
             raise sheet.error(sheet.header_line, f"no feature is among {listing(sheet.header)}")
 
     def read(self) -> tuple[Rows, _Labels]:
-        records, labels, blocks = self._sheet.records(), _Labels(), []
+        commented: list[Record] = []
+        records, labels, blocks = self._sheet.records(commented), _Labels(), []
         while block := list(islice(records, _BLOCK_CELLS // len(self._sheet.header) + 1)):
             blocks.append(self._numbers(block))
             for line, cells in block:
                 if any(cells[index].strip() for index in self._unnamed):
                     raise self._sheet.error(line, "has a value in a column without a name")
                 labels.add((line, cells), self._spell_label(line, cells))
+        self._check_comments(commented, labels)
         if not blocks:
             raise self._sheet.error(self._sheet.header_line, "no row follows the header")
         columns = tuple(self._sheet.header[index] for index in self._features)
         return Rows(str(self._sheet.path), "table", np.concatenate(blocks), columns=columns), labels
+
+    def _check_comments(self, commented: list[Record], labels: _Labels) -> None:
+        """Refuse a comment that could as well be a row whose label or id starts with #."""
+        if 0 in self._features:
+            return
+        known = set(map(class_key, labels.first_lines)) if self._label == 0 else set()
+        for line, cells in commented:
+            has_numbers = any(numerals.possible_marks(cells[index]) for index in self._features)
+            if has_numbers and class_key(cells[0].strip("# ")) not in known:
+                raise self._sheet.error(
+                    line,
+                    f"{listing(cells[:1])} may start a comment or a row; delete a comment, or put "
+                    "a row's first cell in quotes",
+                )
 
     def _numbers(self, block: list[Record]) -> NDArray[np.floating]:
         cells = list(chain.from_iterable([row[i] for i in self._features] for _, row in block))
@@ -134,30 +166,12 @@ class _Table:
         elif numerals.possible_marks(cell):
             cause = f"does not have the file's decimal mark, {mark!r}"
         else:
-            cause = "is not a number; mend it, or leave the column out with task.ignore"
+            cause = f"is not a number{self._text_remedy}"
         return self._sheet.error(line, f"{listing([cell])} in {where} {cause}")
 
     @cached_property
     def _mark(self) -> numerals.Mark:
-        """The decimal mark, from the first number in the file that can have only one."""
-        if self._settings.decimal:
-            return self._settings.decimal
-        doubt: Record | None = None
-        for line, cells in self._sheet.records():
-            for cell in (cells[index] for index in self._features):
-                marks = numerals.possible_marks(cell) if "." in cell or "," in cell else []
-                if len(marks) == 1:
-                    return marks[0]
-                # Semicolons are what spreadsheets write where 1.234 is a thousand and more.
-                if marks and ("," in cell or self._sheet.separator == ";"):
-                    doubt = doubt or (line, [cell])
-        if doubt:
-            raise self._sheet.error(
-                doubt[0],
-                f"{listing(doubt[1])} may have a decimal mark or a thousands separator; say which "
-                "mark is decimal with task.decimal",
-            )
-        return "."
+        return find_mark(self._sheet, self._features, self._hint)
 
     def _spell_label(self, line: int, cells: list[str]) -> str:
         cell = "" if self._label is None else cells[self._label].strip()
@@ -173,17 +187,17 @@ class _Table:
 def _check_labels(sheet: Sheet, first_lines: dict[str, int], last_alone: Record | None) -> None:
     """Refuse what would silently become a class of its own."""
     remedy = "; mend it, or list the true classes in task.classes"
-    others_are_numbers = sum(not is_numeral(label) for label in first_lines) == 1 < len(first_lines)
-    spellings: dict[str, str] = {}
+    words = [label.casefold() for label in first_lines if not is_numeral(label)]
+    numbers = len(first_lines) - len(words)
+    among_numbers = numbers > 1 or (numbers == 1 and set(words) <= set(_NO_NUMBER))
     for label, line in first_lines.items():
         folded, shown = label.casefold(), listing([label])
-        if folded in _NO_LABEL or (others_are_numbers and folded in _NO_NUMBER):
-            raise sheet.error(
-                line, f"the label {shown} names no class; fill it in or delete the row"
-            )
-        other = spellings.setdefault(likeness(label), label)
-        if class_key(other) != class_key(label):
-            raise sheet.error(line, f"{shown} is almost the label {listing([other])}{remedy}")
+        if folded in _NO_LABEL or (among_numbers and folded in _NO_NUMBER):
+            advice = remedy if label else "; fill it in or delete the row"
+            raise sheet.error(line, f"the label {shown} names no class{advice}")
+    if rivals := rival_spellings(first_lines, cased=is_alphabet(first_lines)):
+        earlier, later = (listing([label]) for label in rivals)
+        raise sheet.error(first_lines[rivals[1]], f"{later} is almost the label {earlier}{remedy}")
     if last_alone:
         line, cells = last_alone
         if words := [cell for cell in cells if cell.casefold().strip(": ") in _SUMMARIES]:

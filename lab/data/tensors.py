@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ef21.lab.data.agreement import Agreement
+from ef21.lab.data.ranges import scale
 from ef21.lab.data.rows import Rows
 from ef21.lab.data.text import CONTEXT
 
@@ -62,6 +63,8 @@ def prepare_inputs(rows: Rows, agreement: Agreement) -> Inputs:
     if rows.kind == "sparse":
         too_wide = rows.shape > agreement.shape
         matrix = rows.inputs[:, : agreement.shape[0]] if too_wide else rows.inputs
+        parts = matrix.data, matrix.indices, matrix.indptr
+        matrix = scale(type(matrix)(parts, (len(rows), *agreement.shape)), agreement.ranges)
         return SparseInputs(matrix, int(not agreement.zero_based), agreement.input_shape[0])
     values = rows.inputs.reshape(len(rows), rows.shape[0], -1)
     order = rows.column_order() if agreement.columns else slice(None)

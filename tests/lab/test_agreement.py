@@ -1,13 +1,15 @@
 import json
+from string import ascii_letters
 
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import dump_svmlight_file, load_wine
 
 from ef21.common.errors import InputError
 from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
-from ef21.lab.task import Task, agree, load_shard
+from ef21.lab.task import Task, agree, load_shard, load_shards
 
 
 @pytest.fixture
@@ -60,9 +62,9 @@ def test_numeric_classes_are_matched_and_sorted_by_value(found):
 @pytest.mark.parametrize(
     ("contents", "expected"),
     [
-        (["1 1:5 3:6\n", "2 2:7\n"], [[[5, 0, 6]], [[0, 7, 0]]]),
-        (["1 0:5 2:6\n", "2 1:7\n"], [[[5, 0, 6]], [[0, 7, 0]]]),
-        (["1 0:5\n", "2 2:7\n"], [[[5, 0, 0]], [[0, 0, 7]]]),
+        (["1 1:1 3:2\n", "2 2:-1\n"], [[[1, 0, 2]], [[0, -1, 0]]]),
+        (["1 0:1 2:2\n", "2 1:-1\n"], [[[1, 0, 2]], [[0, -1, 0]]]),
+        (["1 0:1\n", "2 2:2\n"], [[[1, 0, 0]], [[0, 0, 2]]]),
     ],
 )
 def test_sparse_sites_share_a_base_and_a_width(found, contents, expected):
@@ -74,7 +76,7 @@ def test_sparse_sites_share_a_base_and_a_width(found, contents, expected):
 def test_a_site_that_happens_to_lack_index_zero_is_told_from_one_that_counts_from_one(found):
     lacks_highest = sparse_file(0, 1, slice(-1))
     _, other = found(lacks_highest, sparse_file(0, 2, slice(1, None)))
-    assert (other.inputs[:].to_dense() != 0).all(0).tolist() == [False] + [True] * 19
+    assert (other.inputs[:].to_dense() != 0).any(0).tolist() == [False] + [True] * 19
     with pytest.raises(InputError, match="as if one counted from 0"):
         found(lacks_highest, sparse_file(1, 2, slice(-1)))
     with pytest.raises(InputError, match=r"'site1' .* one higher or lower"):
@@ -114,6 +116,115 @@ def test_a_late_joiner_must_fit(found, late, message):
         found("1 1:1\n2 2:1\n", late=late)
 
 
+def test_large_sparse_features_share_a_scale_and_stay_sparse(found):
+    tasks = found("1 1:2000 2:0.5 3:-40\n1 1:2010\n", "2 1:2020 3:10 4:8\n", late="1 3:20\n")
+    assert [task.inputs[:].to_dense().tolist() for task in tasks] == [
+        [[-1, 0.5, -1, 0], [0, 0, 0, 0]],
+        [[1, 0, 0.25, 1]],
+        [[-201, 0, 0.5, 0]],
+    ]
+    assert [task.inputs.matrix.nnz for task in tasks] == [3, 3, 2]
+
+
+def test_a_wide_unscaled_file_has_a_small_profile(found, tmp_path):
+    row = " ".join(f"{index}:{index}" for index in range(1, 20_001))
+    (task,) = found(f"1 {row}\n2\n")
+    assert task.inputs.matrix.data[[0, 17_951, -1]].tolist() == pytest.approx(
+        [1 / 18e3, 1, 1], 0.01
+    )
+    assert len(load_shard(Job(), tmp_path / "site0", None, None).profile) < 50_000
+
+
+def test_a_scaled_set_is_left_as_it_is(shared):
+    job = Job(workers=2, task=TaskSettings(model="logistic"))
+    shard = load_shard(job, shared / "data/libsvm/text-small.t.bz2", None, 0)
+    task = Task(job, shard, agree(job, {"site": shard.profile}))
+    assert np.shares_memory(task.inputs.matrix.data, shard.train.inputs.data)
+    assert "ranges" not in shard.profile
+
+
+@pytest.mark.parametrize("model", ["logistic", "mlp"])
+def test_an_unscaled_libsvm_file_is_learnt(found, tmp_path, model):
+    dump_svmlight_file(*load_wine(return_X_y=True), str(tmp_path / "wine"))
+    (task,) = found((tmp_path / "wine").read_text(), model=model)
+    optimizer = torch.optim.SGD(task.model.parameters(), lr=0.3)
+    for number in range(100):
+        optimizer.zero_grad()
+        task.loss(*task.batch(number, 32)).backward()
+        optimizer.step()
+    assert task.evaluate(final=True)[1][1] > 0.95
+
+
+def tables(sites):
+    """One file for each of `a b | c d`, with those labels."""
+    return ["x,label\n" + "".join(f"1,{c}\n" for c in site.split()) for site in sites.split("|")]
+
+
+@pytest.mark.parametrize(
+    "sites",
+    [
+        "M B | m b",
+        "M B | benign malignant",
+        "Y N y n",
+        "yes no | true false",
+        "yes no | Y N",
+        "yes no maybe | true",
+        "0 1 True False",
+        "0 1 | 1 2",
+        "0 1 2 | 1 2 3 | 1",
+        "0 1 NA None",
+        "0 1 NA other",
+        " ".join(ascii_letters).replace("z", "z |"),
+    ],
+)
+def test_rival_labels_are_refused_until_the_classes_are_listed(found, sites):
+    with pytest.raises(InputError, match=r"task\.classes"):
+        found(*tables(sites))
+    classes = sorted(set(sites.split()) - {"|"})
+    assert found(*tables(sites), classes=classes)[0].summary.startswith(f"{len(classes)} classes")
+
+
+@pytest.mark.parametrize(
+    ("sites", "count"),
+    [
+        ("0 1 | 1 2 | 0 2", 3),
+        ("0 1 | 2 3", 4),
+        ("0 | 1", 2),
+        ("-1 0 1", 3),
+        ("yes | no", 2),
+        ("A F N | C T Y", 6),
+        ("EU NA None", 3),
+        (" ".join(ascii_letters + "01") + " | a B", 54),
+    ],
+)
+def test_distinct_labels_are_not_taken_for_rivals(found, sites, count):
+    assert found(*tables(sites))[0].summary.startswith(f"{count} classes")
+
+
+def test_a_label_split_is_not_taken_for_two_codings(tmp_path):
+    (tmp_path / "t.csv").write_text(*tables("0 0 1 1 2 2"))
+    job = Job(workers=2)
+    shards = load_shards(job, tmp_path / "t.csv", None)
+    agreement = agree(job, {str(shard.index): shard.profile for shard in shards})
+    labels = [Task(job, shard, agreement).labels.tolist() for shard in shards]
+    assert labels == [[0, 0, 1], [1, 2, 2]]
+
+
+def test_the_summary_is_short_and_steers_no_terminal(found):
+    assert found(*tables('b a "c,d"'))[0].summary == "3 classes: a, b, 'c,d'; 1 feature"
+    (task,) = found(*tables(" ".join(f"\x1b[{i}m{'x' * 500}" for i in range(100))))
+    assert task.summary.isprintable()
+    assert task.summary.endswith("x... and 90 more; 1 feature")
+    assert len(task.summary) < 300
+
+
+def test_an_ignored_column_must_exist_at_some_site(found):
+    sites = "x,label\n1,a\n", "x,ID,label\n1,7,b\n"
+    assert len(found(*sites, ignore=["id"])) == 2
+    with pytest.raises(InputError, match=r"task\.ignore names 'idd', but no site"):
+        found(*sites, ignore=["id", "idd"])
+
+
 def test_data_must_suit_the_model(found):
     with pytest.raises(InputError, match="cnn takes images"):
         found("1 1:1\n2 2:1\n", model="cnn")
@@ -145,6 +256,8 @@ def test_pixels_on_two_scales_are_refused(tmp_path):
         {"columns": ["a"] * 64},
         {"classes": []},
         {"rows": 1},
+        {"ranges": {"listed": [[1, 0.0, 9.0]]}},
+        {"ranges": {"rest": 0.0}},
     ],
 )
 def test_a_malformed_profile_names_its_site(change):

@@ -12,6 +12,7 @@ import pytest
 from ef21.common.errors import InputError
 from ef21.common.settings.job import Job
 from ef21.common.settings.task import TaskSettings
+from ef21.lab.data.marks import Hint
 from ef21.lab.task import load_shard
 
 CSV = "a,b,label\n1.5,-2,cat\n1200.25,0,dog\n3,4,cat\n"
@@ -52,6 +53,9 @@ SAME_TABLES = {
     "row numbers": ",a,b,label\n0,1.5,-2,cat\n1,1200.25,0,dog\n2,3,4,cat\n",
     "trailing separators": CSV.replace("\n", ",,\n"),
     "joined files": CSV.replace("3,4", "\ufeffa,b,label\n3,4"),
+    "comments": CSV.replace("3,4", '# one, two\n#9,9,eel\n # a, "b, c, d\n3,4'),
+    "comment that names the columns": "# columns: a, b, label\n" + CSV,
+    "comments under labels": "label,a,b\ncat,1.5,-2\n#dog,9,9\n# x, y, z\ndog,1200.25,0\ncat,3,4\n",
     "accounting": CSV.replace("-2", "(2)").replace("1.5", "150%"),
     "typographic": CSV.replace("-2", "\u22122").replace("1200", "1\u00a0200"),
 }
@@ -87,6 +91,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         (CSV.replace("label", "kind"), "line 1: no column is named 'label' among 'a', 'b', 'kind'"),
         ("a;label\n1.200;x\n3;y\n", "line 2: '1.200' may have a decimal mark or a thousands"),
         ("a,label\n" + "".join(f"1,{i}.5\n" for i in range(30)), "look like measurements"),
+        (CSV.replace("3,4", "#DIV/0!,4"), "line 4: '#DIV/0!' in column 'a' is not a number"),
+        ("label,a\nplain,1\n#tag,2\n", "line 3: '#tag' may start a comment or a row"),
+        ("label,a,b\n#f00,1,2\n#0f0,1\n", "line 3: expected 3 cells"),
         ("a,b,label\n", "no row follows"),
         ("", "no header"),
         (CSV.encode("utf-16"), "not UTF-8"),
@@ -103,6 +110,33 @@ def test_settings_resolve_what_a_table_leaves_open(tmp_path):
     for mark, first in [(",", 1200), (".", 1.2)]:
         rows = load(tmp_path / "t.csv", content, decimal=mark, **settings).train
         assert (rows.inputs.tolist(), labels_of(rows)) == ([[first], [3]], ["Aa", "aa"])
+
+
+@pytest.mark.parametrize(
+    ("content", "labels"),
+    [
+        ("label,a\n0,1\n#0,2\n1,3\n", ["0", "1"]),
+        ("label,a\n#f00,1\n# note\n#0f0,2\n", ["#f00", "#0f0"]),
+        ('label,a\nplain,1\n"#tag",2\n', ["plain", "#tag"]),
+        ('a,note,label\n1,"two\n# lines",x\n2,,y\n', ["x", "y"]),
+    ],
+)
+def test_a_hash_starts_a_comment_only_where_it_is_no_cell(tmp_path, content, labels):
+    assert labels_of(load(tmp_path / "t.csv", content, ignore="note").train) == labels
+
+
+def test_a_mark_for_all_sites_never_makes_a_number_a_thousand_times_larger(tmp_path):
+    def first(content):
+        (tmp_path / "t.csv").write_text(content)
+        hint = Hint(",", for_all_sites=True)
+        return load_shard(Job(), tmp_path / "t.csv", None, None, hint).train.inputs[0, 0]
+
+    for content in ("a;label\n1,250;x\n", "a,label\n1.250,x\n", "a;label\n1.250;x\n0.5;y\n"):
+        assert first(content) == 1.25
+    for content in ("a;label\n1.250;x\n", "a\tlabel\n1.250\tx\n"):
+        with pytest.raises(InputError, match="may have a decimal mark"):
+            first(content)
+    assert load(tmp_path / "t.csv", "a,label\n1.250,x\n", decimal=",").train.inputs[0, 0] == 1.25
 
 
 def test_a_decimal_mark_far_down_applies_to_the_rows_above(tmp_path):

@@ -54,6 +54,21 @@ def test_sparse_rows_keep_the_training_numbering(train):
         predict(run, write(run, "0:1\n"))
 
 
+def test_sparse_rows_are_scaled_as_in_training(train):
+    run = train("-1 1:1000\n+1 1:1010\n")
+    assert predict(run, write(run, "1:1008\n1:1002\n")).labels == ["1", "-1"]
+
+
+def test_a_refusal_names_only_what_the_command_takes(train):
+    run = train(TABLE)
+    rows = write(run, "size;age\n1.009;1\n")
+    with pytest.raises(InputError, match=r"with --decimal-point or --decimal-comma$"):
+        predict(run, rows)
+    assert predict(run, rows, ",").labels == ["Große"]
+    with pytest.raises(InputError, match=r"is not a number$"):
+        predict(run, write(run, "size,age\nbig,1\n"))
+
+
 def test_the_command_writes_no_formula_and_overwrites_nothing(train, capsys):
     run = train(TABLE)
     predict_command(run, str(run / "rows"), run / "out.csv")
