@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from decimal import Decimal
 
 _NUMERAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+_DRESSING = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\ufeff]|</?(b|i|em|strong)>|&nbsp;|\*\*")
+"""What terminals, web pages and fixed-width exports leave around a word."""
 
 
 def class_key(spelling: str) -> tuple[Decimal, str]:
@@ -34,7 +36,7 @@ def column_key(name: str) -> str:
 
 def likeness(spelling: str) -> str:
     """Equal for words that are more likely a slip than two classes: `Cat`, `cat` and `cat.`."""
-    return column_key(spelling).rstrip(".")
+    return column_key(_DRESSING.sub("", spelling)).rstrip(".") or spelling
 
 
 def listing(names: Iterable[str], most: int = 6) -> str:

@@ -166,6 +166,8 @@ def tables(sites):
         "M B | m b",
         "M B | benign malignant",
         "Y N y n",
+        "cat dog | <b>cat</b>&nbsp;",
+        "cat dog \x1b[32mcat\x1b[0m",
         "yes no | true false",
         "yes no | Y N",
         "yes no maybe | true",
