@@ -214,7 +214,7 @@ def test_a_label_split_is_not_taken_for_two_codings(tmp_path):
 
 def test_the_summary_is_short_and_steers_no_terminal(found):
     assert found(*tables('b a "c,d"'))[0].summary == "3 classes: a, b, 'c,d'; 1 feature"
-    (task,) = found(*tables(" ".join(f"\x1b[{i}m{'x' * 500}" for i in range(100))))
+    (task,) = found(*tables(" ".join(f"\x1b[{i}A{'x' * 500}" for i in range(100))))
     assert task.summary.isprintable()
     assert task.summary.endswith("x... and 90 more; 1 feature")
     assert len(task.summary) < 300
