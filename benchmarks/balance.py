@@ -6,6 +6,7 @@ which loads the kernels, and include the rounds in which `balance` times the wor
     link          the default job on the digits; one of four links is ten times slower
     link-fashion  the same links, with the MLP on Fashion-MNIST and the `auto` compressor
     cpu           the CNN on a fifth of Fashion-MNIST; one of two workers has a quarter of a core
+    cpu-256       the same with batches of 256, so that the model is most of a round
 """
 
 import json
@@ -13,7 +14,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,9 @@ SCENARIOS = {
         slow_core=True,
     ),
 }
+SCENARIOS["cpu-256"] = replace(
+    SCENARIOS["cpu"], settings={**SCENARIOS["cpu"].settings, "task.batch": 256, "rounds": 240}
+)
 HEADINGS = {
     "scenario": "Scenario",
     "seed": "Seed",
