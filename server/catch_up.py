@@ -58,7 +58,7 @@ class Backlog:
         self._grace = grace
         self._limit = backlog_limit(state)
         self._unapplied = deque([(state.position.round, now, 0)])
-        self._began = now
+        self._began = self._last_report = now
         self._size = self._applied = 0
         self._trend: tuple[float, int] | None = None
 
@@ -71,8 +71,10 @@ class Backlog:
 
     def caught_up(self, number: int, now: float) -> bool:
         """Note that the worker has reached a round. Raises if it is not gaining on the others."""
-        if self._trend is None:
-            self._began, self._trend = now, (now, self._size)
+        # Neither its download nor a pause says anything of its pace.
+        if self._trend is None or now - self._last_report >= self._grace / 2:
+            self._began, self._applied, self._trend = now, 0, (now, self._size)
+        self._last_report = now
         while self._unapplied and self._unapplied[0][0] <= number:
             size = self._unapplied.popleft()[2]
             self._size, self._applied = self._size - size, self._applied + size
