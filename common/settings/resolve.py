@@ -64,7 +64,7 @@ def resolve(choices: Choices, *, built_in: bool) -> Job:
         defaults["method.uplink"] = "dense"
     elif stated.method.name == "neolithic" and defaults.get("method.uplink", "auto") == "auto":
         defaults["method.uplink"] = "topk:1%"
-    if not built_in and stated.step.rule == "adamw" and not stated.preset and _can_fade(stated):
+    if (defaults | choices).get("step.rule") == "adamw" and not stated.preset and _can_fade(stated):
         defaults["step.fade"] = _ADAMW_FADE
     job = validate(defaults | choices)
     _check_combination(job)
