@@ -39,7 +39,7 @@ def _sizes(dense: float, ours: float) -> dict[str, Choices]:
 
 STUDIES = {
     "mlp": Study(tasks.built_in, tasks.pooled, {"task.model": "mlp"}, _sizes(0.4, 0.4)),
-    "cnn": Study(tasks.built_in, tasks.pooled, {"task.model": "cnn"}, _sizes(0.8, 0.4)),
+    "cnn": Study(tasks.built_in, tasks.pooled, {"task.model": "cnn"}, _sizes(0.8, 0.8)),
     "gpt": Study(
         tasks.built_in,
         tasks.pooled,
