@@ -28,7 +28,9 @@ def train(connection, *, width=16, events=None, **keywords):
                 optimizer.zero_grad()
                 loss = nn.functional.mse_loss(model(inputs), inputs + connection["index"])
                 loss.backward()
-                for event in (events.pop(optimizer.round, None), events.get("always")):
+                # Under a deadline, a worker may not see every round.
+                due = [key for key in events if isinstance(key, int) and key <= optimizer.round]
+                for event in (*map(events.pop, due), events.get("always")):
                     if event:
                         happen(model, optimizer, *event)
                 optimizer.step()
