@@ -1,6 +1,6 @@
 """How a run ends: after its last checkpoint, each worker is told, and says farewell."""
 
-from ef21.common.errors import Error
+from ef21.common.errors import Diverged, Error, InputError, TryAgain
 from ef21.server.actions import End
 from ef21.server.peers import FOLLOWING, Peer, Peers, Stage
 from ef21.server.run import Run
@@ -37,6 +37,9 @@ class Ending:
                 return
             if peer.hello.returning and peer.stage is Stage.WELCOMED:
                 return
+        elif peer.hello.returning and not isinstance(error, InputError | Diverged):
+            # The run can be resumed, so the worker should keep its state.
+            error = TryAgain(str(error))
         self._peers.refuse(peer.connection, error or Error("the run ended without this worker"))
         self._peers.remove(peer)
 
