@@ -1,11 +1,12 @@
 """Model files, and versioned state files: safetensors with a JSON record in the header."""
 
 import io
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -103,6 +104,12 @@ def open_state(path: Path) -> Iterator[StateFile]:
     except (OSError, SafetensorError, ValidationError) as error:
         reason = str(error).splitlines()[0]
         raise InputError(f"cannot read {path}, which may be damaged: {reason}") from None
+
+
+def read_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
+    """The header of a safetensors file that was just opened, and where its data starts."""
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return header, file.tell()
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ef21.common.errors import Diverged, Error, InputError
+from ef21.common.errors import Diverged, InputError
 from ef21.common.settings.job import Job
 from ef21.lab import problems
 from ef21.lab.problems.synthetic import SyntheticTask
@@ -26,13 +26,10 @@ def train(
     say: Callable[[str], None] | None = None,
 ) -> Optimizer:
     """Train the job's task to its end, and return the closed optimizer."""
-    try:
+    with link.closing_on_failure():
         task, holdings = _prepare(link, load_shard, device)
         if say and isinstance(task, Task):
             say(task.summary)
-    except BaseException as cause:
-        link.close(cause if isinstance(cause, Error) else None)
-        raise
     with Optimizer.over(link, holdings, task.model) as optimizer:
         while not _finished(optimizer):
             job, done = optimizer.job, optimizer.round

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
@@ -94,9 +93,8 @@ class CheckpointStore:
 
 def _read_spans(file: BinaryIO, spans: Sequence[Span]) -> Iterator[Downstream]:
     with file:
-        header_size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_size))
+        header, data_start = tensor_files.read_header(file)
         for span in spans:
-            file.seek(8 + header_size + header[span.key]["data_offsets"][0] + span.start)
+            file.seek(data_start + header[span.key]["data_offsets"][0] + span.start)
             for start in range(span.start, span.end, CHUNK_BYTES):
                 yield Downstream(slice=file.read(min(CHUNK_BYTES, span.end - start)))

@@ -126,13 +126,13 @@ class Membership:
         grace = self._run.record.job.cluster.grace
         for name in [name for name, heard in self._away.items() if now - heard >= grace]:
             del self._away[name]
-            self._give_up_on(name, f"has not been heard from for {grace:g} s")
-
-    def _give_up_on(self, name: str, cause: str) -> None:
-        member = self._run.record.members.get(name)
-        if member is not None and member.status == "active":
-            member.status = "overdue"
-            self._peers.warn(f"{name} {cause}; its data is missing after round {self._run.round}")
+            member = self._run.record.members.get(name)
+            if member is not None and member.status == "active":
+                member.status = "overdue"
+                self._peers.warn(
+                    f"{name} has not been heard from for {grace:g} s; "
+                    f"its data is missing after round {self._run.round}"
+                )
 
     def take_leave(self, peer: Peer, leave: Leave) -> None:
         changed = wire_buffers.decode(leave.buffers, self._run.state.manifest)

@@ -11,7 +11,7 @@ import torch
 
 from ef21.common.manifest import DTYPES, Manifest, tensor_key
 from ef21.common.net.inspection import read_chunks
-from ef21.common.tensor_files import AGREEMENT_KEY, as_bytes, as_tensor
+from ef21.common.tensor_files import AGREEMENT_KEY, as_bytes, as_tensor, read_header
 from ef21.server.records import RunRecord
 from ef21.v1.master_pb2 import Register
 from ef21.v1.model_pb2 import TensorSpec
@@ -31,8 +31,7 @@ class ModelExport:
 
     def __init__(self, checkpoint: BinaryIO) -> None:
         self._file = checkpoint
-        self._stored = json.loads(checkpoint.read(int.from_bytes(checkpoint.read(8), "little")))
-        self._data_start = checkpoint.tell()
+        self._stored, self._data_start = read_header(checkpoint)
         self._tensors = self._list_tensors()
 
         header: dict[str, object] = {"__metadata__": self._metadata()}

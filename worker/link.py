@@ -4,6 +4,8 @@ import json
 import logging
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ef21.common.errors import Error, InputError, ProtocolError, RunStopped, TryAgain, Unreachable
 from ef21.common.names import check_name
@@ -110,6 +112,14 @@ class Link:
         finally:
             if self.home is not None:
                 self.home.close()
+
+    @contextmanager
+    def closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as cause:
+            self.close(cause if isinstance(cause, Error) else None)
+            raise
 
     def _dial(self) -> Connection:
         address, wait = self._endpoint.address, self._endpoint.wait

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, SupportsFloat, TypeVar, Unpack
@@ -10,7 +9,7 @@ from typing import Any, Self, SupportsFloat, TypeVar, Unpack
 import torch
 from torch import Tensor, nn
 
-from ef21.common.errors import Error, InputError, RunEnded
+from ef21.common.errors import InputError, RunEnded
 from ef21.common.methods.base import Observation
 from ef21.common.settings.job import Job
 from ef21.worker import gradients, open_sessions, proposals, state_dicts, step_hooks
@@ -65,7 +64,7 @@ class Optimizer(torch.optim.Optimizer):
     def over(cls, link: Link, holdings: Holdings, model: nn.Module) -> Self:
         """Join through an open link, as a worker does whose model depends on the job."""
         optimizer = cls.__new__(cls)
-        with _closing_on_failure(link):
+        with link.closing_on_failure():
             binding = optimizer._bind(model, None)
         optimizer._join(link, holdings, binding)
         return optimizer
@@ -198,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _join(self, link: Link, holdings: Holdings, binding: Binding) -> None:
         self._link, self._loop = link, LoopPosition()
-        with _closing_on_failure(link):
+        with link.closing_on_failure():
             self.defaults.update(proposals.defaults(link.join()))
             open_sessions.require_none(link.run)
             self._session = Session(link, binding, holdings, self._loop)
@@ -212,12 +211,3 @@ class Optimizer(torch.optim.Optimizer):
         self._previous = gradients.PreviousPoint(binding) if needs_previous else None
         self.state.update(state_dicts.views(participant))
         open_sessions.add(self._session, link.run)
-
-
-@contextmanager
-def _closing_on_failure(link: Link) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as cause:
-        link.close(cause if isinstance(cause, Error) else None)
-        raise
