@@ -1,10 +1,9 @@
 """Two ways to train the same sites: ef21 on a real cluster, and torch's dense optimizers."""
 
-import asyncio
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -65,19 +64,21 @@ def train_cluster(sites: Sequence[Site], settings: Choices, *, bfloat16: bool) -
                 _backward(site, batch, bfloat16)
                 optimizer.step()
 
-    async def serve(folder: RunFolder) -> Summary:
-        master = Master(settings | {"workers": len(sites)}, folder, _Warnings())
-        address = await master.listen(Address("127.0.0.1", 0))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(sites) + 1) as pool:
+        claimed = RunFolder.claim(Path(folder))
+        master = Master(settings | {"workers": len(sites)}, claimed, _Warnings())
+        address = master.listen(Address("127.0.0.1", 0))
         keywords = {"server": str(address), "token": master.identity.token.reveal(), "wait": 5}
-        loop = asyncio.get_running_loop()
-        workers = [loop.run_in_executor(pool, work, index, keywords) for index in range(len(sites))]
-        (summary, error), *_ = await asyncio.gather(master.run(), *workers)
-        if error:
-            raise error
-        return summary
-
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(sites)) as pool:
-        return asyncio.run(serve(RunFolder.claim(Path(folder))))
+        serving = pool.submit(master.run)
+        try:
+            list(pool.map(work, range(len(sites)), repeat(keywords)))
+        except BaseException:
+            master.stop()
+            raise
+        summary, error = serving.result()
+    if error:
+        raise error
+    return summary
 
 
 class _Warnings:

@@ -82,7 +82,8 @@ class Track:
                 command = [python, "-m", "benchmarks.runner", *settings, *place]
                 own = {"RANK": index, "EF21_INDEX": index}
                 crew.start(f"worker{index}", command, host, environment | own)
-            crew.release(len(hosts))
+            crew.gather(len(hosts))
+            crew.release()
             heat, finished = _follow(crew, hosts, contestant.steps, limit)
             snapshots = load_file(crew.folder / SNAPSHOTS) if finished else {}
         if finished:

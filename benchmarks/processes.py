@@ -80,10 +80,11 @@ class Crew:
         self.wait_until(lambda: any(listening.search(t.read_text()) for t in tables if t.exists()))
         return {"FLOWER_SERVER": address}
 
-    def release(self, speakers: int) -> None:
-        """Wait until that many processes say that they are ready, then let all of them go."""
-        for _ in range(speakers):
-            self.hear()
+    def gather(self, speakers: int) -> list[list[str]]:
+        """Wait until that many processes say that they are ready."""
+        return [self.hear() for _ in range(speakers)]
+
+    def release(self) -> None:
         for process in self.processes.values():
             if process.stdout:
                 print(file=process.stdin)

@@ -81,10 +81,10 @@ def host(master: Master, post: Post, display: Display, companion: Companion) -> 
 
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop, number)
-        bound = await master.listen(post.address, insecure=post.insecure)
+        bound = master.listen(post.address, insecure=post.insecure)
         beside = asyncio.ensure_future(companion(master, bound))
         try:
-            summary, error = await master.run()
+            summary, error = await asyncio.to_thread(master.run)
         finally:
             beside.cancel()
             display.close()

@@ -1,8 +1,8 @@
 """The checkpoint on disk: replacing it atomically, resuming from it, and serving it to joiners."""
 
-import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 from ef21.common import tensor_files
@@ -65,11 +65,12 @@ class CheckpointStore:
     def __init__(self, folder: RunFolder) -> None:
         self._path = folder.checkpoint
         self._latest = folder.checkpoint
+        self._renaming = threading.Lock()
         self._round = 0
         self.fallbacks = Fallbacks(folder)
 
-    def write(self, run: Run) -> "asyncio.Future[None]":
-        """Start writing a draft. The run's record is copied at once, and its tensors are not."""
+    def prepare(self, run: Run) -> Callable[[], None]:
+        """Return what writes a draft. The run's record is copied now, and its tensors are not."""
         record, tensors = run.checkpoint()
         self._latest, self._round = draft_of(self._path), run.round
 
@@ -77,18 +78,20 @@ class CheckpointStore:
             with drafting(self._path) as draft:
                 tensor_files.write_state(draft, record, tensors)
 
-        return asyncio.get_running_loop().run_in_executor(None, write_draft)
+        return write_draft
 
-    async def commit(self) -> None:
+    def commit(self) -> None:
         with drafting(self._path) as draft:
-            await asyncio.to_thread(sync, draft)
-            self._latest = draft.replace(self._path)
-            await asyncio.to_thread(sync, self._path.parent)
-            await asyncio.to_thread(self.fallbacks.offer, self._round)
+            sync(draft)
+            with self._renaming:
+                self._latest = draft.replace(self._path)
+            sync(self._path.parent)
+            self.fallbacks.offer(self._round)
 
     def slices(self, spans: Sequence[Span]) -> Iterator[Downstream]:
         # Opened now, the file stays readable after a newer checkpoint has replaced it.
-        return _read_spans(self._latest.open("rb"), spans) if spans else iter(())
+        with self._renaming:
+            return _read_spans(self._latest.open("rb"), spans) if spans else iter(())
 
 
 def _read_spans(file: BinaryIO, spans: Sequence[Span]) -> Iterator[Downstream]:

@@ -1,9 +1,9 @@
 """The service behind `ef21 status --server` and `ef21 fetch`.
 
-It reads the run folder on threads and never touches the master's state, so no round waits for it.
+It reads the run folder on threads of its own and never touches the master's state, so no round
+waits for it.
 """
 
-import asyncio
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,6 @@ from ef21.common.net.inspection import SERVICE, digest, item_paths, read_chunks
 from ef21.common.net.runtime import grpc
 from ef21.common.run_folder import RunFolder
 from ef21.common.summary import Summary
-from ef21.server.identity import Identity
 from ef21.server.model_export import ModelExport
 from ef21.server.records import RunRecord
 from ef21.v1.inspect_pb2 import IdentifyRequest, Piece, ReadRequest, RunIdentity
@@ -25,13 +24,12 @@ _LONGEST_LINE = 65536
 
 
 class Inspection:
-    def __init__(self, folder: RunFolder, identity: Identity, ending: Summary | None = None):
+    def __init__(self, folder: RunFolder, ending: Summary | None = None) -> None:
         """`ending` is the last summary of a run that has ended."""
         self._folder = folder
-        self._identity = identity
         self._ending = ending
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    def service(self) -> grpc.GenericRpcHandler:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Identify": grpc.unary_unary_rpc_method_handler(
                 self._identify, IdentifyRequest.FromString, RunIdentity.SerializeToString
@@ -40,28 +38,19 @@ class Inspection:
                 self._read, ReadRequest.FromString, Piece.SerializeToString
             ),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
-    async def _identify(self, _: IdentifyRequest, context: Any) -> RunIdentity:
-        await self._admit(context)
+    def _identify(self, _: IdentifyRequest, context: grpc.ServicerContext) -> RunIdentity:
         try:
-            return RunIdentity(id=await asyncio.to_thread(self._run_id))
+            return RunIdentity(id=self._run_id())
         except Error as error:
-            await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
-            raise
+            context.abort(grpc.StatusCode.DATA_LOSS, str(error))
 
-    async def _read(self, request: ReadRequest, context: Any) -> None:
-        await self._admit(context)
-        pieces = self._pieces(request)
+    def _read(self, request: ReadRequest, context: grpc.ServicerContext) -> Iterator[Piece]:
         try:
-            while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
-                await context.write(piece)
+            yield from self._pieces(request)
         except OSError as error:
-            await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
-
-    async def _admit(self, context: Any) -> None:
-        if not self._identity.admits(context.invocation_metadata()):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
+            context.abort(grpc.StatusCode.DATA_LOSS, str(error))
 
     def _run_id(self) -> int | None:
         if not self._folder.checkpoint.exists():

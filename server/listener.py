@@ -1,16 +1,42 @@
-"""The master's gRPC server: its port, its TLS and its keepalive."""
+"""The master's gRPC server: its port, its TLS, its keepalive and whom it lets in."""
 
 import resource
 import socket
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from ef21.common.errors import InputError
 from ef21.common.limits import MAX_WORKERS
 from ef21.common.net.address import Address
+from ef21.common.net.channels import SERVICE
 from ef21.common.net.runtime import grpc
 from ef21.common.wire.chunks import MAX_FRAME_BYTES
+from ef21.server import health
 from ef21.server.identity import Identity
 
 _PING_TIMEOUT_MS = 600_000
+_INSPECTING_THREADS = 64
+"""Each download by `ef21 fetch` holds one. Workers hold none."""
+
+
+class _Gate(grpc.ServerInterceptor):
+    """Turns away a call without the token before anything of it is read."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+
+    def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: Any
+    ) -> Any:
+        public = details.method.startswith(f"/{health.SERVICE}/")
+        if public or self._identity.admits(details.invocation_metadata):
+            return continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+def _refuse(_requests: object, context: grpc.ServicerContext) -> None:
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
 
 
 def require_free(address: Address) -> None:
@@ -32,10 +58,19 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
-def bind(
-    address: Address, identity: Identity, grace: float, *, insecure: bool
-) -> tuple[grpc.aio.Server, Address]:
-    """Return a server that is yet to be started, and the address that it has."""
+def training(train: "grpc.RpcMethodHandler[bytes, bytes]") -> grpc.GenericRpcHandler:
+    return grpc.method_handlers_generic_handler(SERVICE, {"Train": train})
+
+
+def start(
+    address: Address,
+    identity: Identity,
+    services: Iterable[grpc.GenericRpcHandler],
+    grace: float,
+    *,
+    insecure: bool,
+) -> tuple[grpc.Server, Address]:
+    """Return a running server, and the address that it has."""
     options = [
         # Otherwise a second master would share the port without a word.
         ("grpc.so_reuseport", 0),
@@ -49,7 +84,8 @@ def bind(
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),
     ]
-    server = grpc.aio.server(options=options)
+    pool = ThreadPoolExecutor(_INSPECTING_THREADS)
+    server = grpc.server(pool, [*services, health.service()], [_Gate(identity)], options)
     try:
         if insecure:
             port = server.add_insecure_port(str(address))
@@ -57,4 +93,5 @@ def bind(
             port = server.add_secure_port(str(address), identity.credentials())
     except RuntimeError:
         raise InputError(f"cannot listen on {address}") from None
+    server.start()
     return server, Address(address.host, port)

@@ -1,22 +1,23 @@
 """The shell around the coordinator: it turns streams, time and the disk into events."""
 
-import asyncio
 import itertools
 import random
+import threading
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol
 
 from ef21.common import tensor_files
 from ef21.common.errors import Diverged, Error
+from ef21.common.net import calls
 from ef21.common.net.address import Address
-from ef21.common.net.channels import SERVICE
-from ef21.common.net.runtime import grpc
 from ef21.common.run_folder import RunFolder
 from ef21.common.settings.choices import Choices
 from ef21.common.summary import Summary
-from ef21.common.wire import accounting, chunks
-from ef21.server import checkpoints, health, listener
+from ef21.common.wire import accounting
+from ef21.server import checkpoints, listener
 from ef21.server.actions import Action, Close, Download, End, Notice, Refuse, Save, Send, SendEach
 from ef21.server.coordinator import Coordinator
 from ef21.server.identity import Identity
@@ -26,6 +27,8 @@ from ef21.server.stream import Outgoing, Stream
 from ef21.v1.master_pb2 import Downstream, Heartbeat, Upstream
 
 _REFRESH_SECONDS = 0.5
+_FLUSH_SECONDS = 1.0
+_PARTING_POLL_SECONDS = 0.005
 
 
 class Observer(Protocol):
@@ -35,7 +38,10 @@ class Observer(Protocol):
 
 
 class Master:
-    """Everything runs on one event loop, apart from the writing of checkpoints."""
+    """gRPC's thread brings frames, `run`'s keeps time, and a third writes checkpoints.
+
+    Each of them touches the master's state only inside `_alone`.
+    """
 
     def __init__(self, choices: Choices, folder: RunFolder, observer: Observer) -> None:
         self.folder = folder
@@ -49,10 +55,13 @@ class Master:
         self._store = checkpoints.CheckpointStore(folder)
         self._streams: dict[int, Stream] = {}
         self._connections = itertools.count()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._ended = asyncio.Event()
+        self._parting: list[Stream] = []
+        self._disk = ThreadPoolExecutor(1, "ef21-disk")
+        self._lock = threading.Lock()
+        self._refreshed = 0.0
+        self._ended = threading.Event()
         self._end = End("failed")
-        self._crash: BaseException | None = None
+        self._crash: Exception | None = None
 
     @property
     def started(self) -> bool:
@@ -60,30 +69,27 @@ class Master:
         training = self.coordinator.training
         return training is not None and training.started
 
-    async def listen(self, address: Address, *, insecure: bool = False) -> Address:
-        self._server, bound = listener.bind(
-            address, self.identity, self._cluster.grace, insecure=insecure
+    def listen(self, address: Address, *, insecure: bool = False) -> Address:
+        train = calls.handler(self._accept, self._alone)
+        services = listener.training(train), Inspection(self.folder).service()
+        self._server, bound = listener.start(
+            address, self.identity, services, self._cluster.grace, insecure=insecure
         )
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
-        handlers = {"Train": grpc.stream_stream_rpc_method_handler(self._serve)}
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, handlers)]
-        )
-        health.add_to(self._server)
-        Inspection(self.folder, self.identity).add_to(self._server)
-        await self._server.start()
         return bound
 
-    async def run(self) -> tuple[Summary, Error | None]:
+    def run(self) -> tuple[Summary, Error | None]:
         """Serve until the run ends, and return its summary and why it failed, if it did."""
-        clock = self._spawn(self._keep_time())
-        await self._ended.wait()
-        clock.cancel()
-        for stream in self._streams.values():
-            stream.close(silent=False)
-        await self._server.stop(grace=1.0)
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+        cluster = self._cluster
+        interval = min(_REFRESH_SECONDS / 2, cluster.grace / 8, (cluster.deadline or 1) / 4)
+        while not self._ended.is_set():
+            self._alone(self._keep_time)
+            self._ended.wait(interval)
+        self._alone(self._close_streams)
+        self._server.stop(_FLUSH_SECONDS).wait()
+        self._disk.shutdown()
+        while self._parting and self._crash is None:
+            time.sleep(_PARTING_POLL_SECONDS)
+            self._alone(self._settle_parting)
         if self._crash is not None:
             raise self._crash
         try:
@@ -95,7 +101,25 @@ class Master:
             raise self._end.error or error from None
 
     def stop(self, error: Error | None = None) -> None:
-        self._perform(self.coordinator.stop(time.monotonic(), error))
+        self._alone(self._report, partial(self.coordinator.stop, error=error))
+
+    def _alone(self, work: Callable[..., None], /, *arguments: Any) -> None:
+        with self._lock:
+            try:
+                work(*arguments)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """The master's own failure ends it as a crash would, so workers wait for its return."""
+        if self._crash is None:
+            self._crash = self._disk_error(error) if isinstance(error, OSError) else error
+        self._ended.set()
+
+    def _report(self, event: Callable[..., list[Action]], *arguments: Any) -> None:
+        """Tell the coordinator of an event, and do as it says."""
+        if not self._ended.is_set():
+            self._perform(event(*arguments, time.monotonic()))
 
     def _settle_fallbacks(self) -> None:
         training = self.coordinator.training
@@ -107,41 +131,40 @@ class Master:
                 advice = f"{self._end.error}; the checkpoint holds round {kept}"
                 self._end = End("diverged", Diverged(advice))
 
-    async def _serve(self, _: object, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        if not self.identity.admits(context.invocation_metadata()):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
+    def _accept(self, call: calls.ServerCall) -> None:
         connection = next(self._connections)
-        stream = self._streams[connection] = Stream(context)
-        reader = self._spawn(self._read(connection, stream))
-        try:
-            await stream.write_until_closed()
-        finally:
-            reader.cancel()
-            del self._streams[connection]
-            self._spawn(self._part(connection, stream))
+        if self._ended.is_set() or not call.when_over(partial(self._part, connection)):
+            call.send(None)
+            return
+        stream = self._streams[connection] = Stream(call)
 
-    async def _part(self, connection: int, stream: Stream) -> None:
-        if not self._ended.is_set():
-            self._perform(self.coordinator.disconnected(connection, time.monotonic()))
-        await stream.settle()
+        def read(frame: bytes | None) -> None:
+            if frame is None or stream.closing or self._ended.is_set():
+                stream.close()
+                return
+            try:
+                limit = self.coordinator.message_limit(connection)
+                if assembled := stream.assembler.feed(frame, limit):
+                    self._take(connection, stream, *assembled)
+            except Error as error:
+                self._report(self.coordinator.reject, connection, error)
+            call.receive(read)
 
-    async def _read(self, connection: int, stream: Stream) -> None:
-        assembler = chunks.Assembler(Upstream)
-        try:
-            while isinstance(frame := await stream.context.read(), bytes) and not stream.closing:
-                try:
-                    limit = self.coordinator.message_limit(connection)
-                    if assembled := assembler.feed(frame, limit):
-                        self._take(connection, stream, *assembled)
-                        # Or each stream would hold its last update until its next frame.
-                        del assembled
-                except Error as error:
-                    self._perform(self.coordinator.reject(connection, error, time.monotonic()))
-        except grpc.aio.BaseError:
-            pass
-        finally:
-            assembler.close()
-            stream.close(silent=False)
+        call.receive(read)
+
+    def _part(self, connection: int) -> None:
+        stream = self._streams.pop(connection)
+        self._report(self.coordinator.disconnected, connection)
+        if not stream.settle(time.monotonic()):
+            self._parting.append(stream)
+
+    def _settle_parting(self) -> None:
+        now = time.monotonic()
+        self._parting = [stream for stream in self._parting if not stream.settle(now)]
+
+    def _close_streams(self) -> None:
+        for stream in self._streams.values():
+            stream.close()
 
     def _take(self, connection: int, stream: Stream, message: Upstream, size: int) -> None:
         peers, number = self.coordinator.peers.by_connection, self._results.round
@@ -155,22 +178,18 @@ class Master:
             entry = accounting.classify(message, size, number, returning=stream.returning)
             stream.meter.received(entry)
 
-    async def _keep_time(self) -> None:
-        cluster = self._cluster
-        interval = min(_REFRESH_SECONDS / 2, cluster.grace / 8, (cluster.deadline or 1) / 4)
-        refreshed = 0.0
-        while True:
-            now = time.monotonic()
-            for connection, stream in self._streams.items():
-                if stream.shows_life():
-                    self.coordinator.heard(connection, now)
-                if now - stream.last_sent >= cluster.grace / 2:
-                    self._send_each(connection, [Downstream(heartbeat=Heartbeat())])
-            self._perform(self.coordinator.tick(now))
-            if now - refreshed >= _REFRESH_SECONDS:
-                refreshed = now
-                self._observer.progress(self._results.refresh())
-            await asyncio.sleep(interval)
+    def _keep_time(self) -> None:
+        now = time.monotonic()
+        for connection, stream in self._streams.items():
+            if stream.shows_life():
+                self.coordinator.heard(connection, now)
+            if now - stream.last_sent >= self._cluster.grace / 2:
+                self._send_each(connection, [Downstream(heartbeat=Heartbeat())])
+        self._report(self.coordinator.tick)
+        self._settle_parting()
+        if now - self._refreshed >= _REFRESH_SECONDS:
+            self._refreshed = now
+            self._observer.progress(self._results.refresh())
 
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:
@@ -208,33 +227,21 @@ class Master:
     def _save(self, save: Save) -> None:
         assert self.coordinator.training is not None
         run = self.coordinator.training.run
-        writing = self._store.write(run)
+        write_draft = self._store.prepare(run)
 
-        async def see_through() -> None:
-            await writing
-            if save.all_sites_model:
-                path, agreement = self.folder.all_sites_model, run.record.agreement
-                await asyncio.to_thread(tensor_files.write_model, path, run.state, agreement)
-            self._perform(self.coordinator.checkpoint_written(time.monotonic()))
-            await self._store.commit()
-            self._perform(self.coordinator.checkpoint_durable(time.monotonic()))
+        def see_through() -> None:
+            try:
+                write_draft()
+                if save.all_sites_model:
+                    path, agreement = self.folder.all_sites_model, run.record.agreement
+                    tensor_files.write_model(path, run.state, agreement)
+                self._alone(self._report, self.coordinator.checkpoint_written)
+                self._store.commit()
+                self._alone(self._report, self.coordinator.checkpoint_durable)
+            except Exception as error:
+                self._alone(self._fail, error)
 
-        self._spawn(see_through())
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: "asyncio.Task[None]") -> None:
-        """The master's own failure ends it as a crash would, so workers wait for its return."""
-        self._tasks.discard(task)
-        if task.cancelled() or (error := task.exception()) is None:
-            return
-        if self._crash is None:
-            self._crash = self._disk_error(error) if isinstance(error, OSError) else error
-        self._ended.set()
+        self._disk.submit(see_through)
 
     def _disk_error(self, error: OSError) -> Error:
         return Error(f"cannot write to {self.folder.path}: {error.strerror or error}")

@@ -1,9 +1,8 @@
-"""One worker's gRPC stream on the master: its queue of outgoing messages and its byte counts."""
+"""One worker's gRPC stream on the master: the messages that it carries, and their byte counts."""
 
-import asyncio
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -11,9 +10,9 @@ from ef21.common.ledger import Entry, Ledger, Meter
 from ef21.common.limits import CHUNK_BYTES
 from ef21.common.net import sockets
 from ef21.common.net.address import Address
-from ef21.common.net.runtime import grpc
+from ef21.common.net.calls import ServerCall
 from ef21.common.wire import accounting, chunks
-from ef21.v1.master_pb2 import Downstream
+from ef21.v1.master_pb2 import Downstream, Upstream
 
 _LINGER_SECONDS = 1.0
 
@@ -26,22 +25,23 @@ class Outgoing(NamedTuple):
 
     @classmethod
     def encode(cls, message: Downstream, number: int, *, returning: bool = False) -> "Outgoing":
-        frames = list(chunks.frames(Downstream, message.SerializeToString()))
+        frames = chunks.frames(Downstream, message.SerializeToString())
         size = sum(map(len, frames))
         return cls(frames, accounting.classify(message, size, number, returning=returning))
 
 
 class Stream:
-    def __init__(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
-        self.context = context
+    def __init__(self, call: ServerCall) -> None:
+        self.call = call
+        self.assembler = chunks.Assembler(Upstream)
         self.returning = False
         self.meter: Meter | None = None
         self.closing = False
         self.last_sent = time.monotonic()
-        self._queue: asyncio.Queue[Iterable[Outgoing] | None] = asyncio.Queue()
-        self._counter = _counter_of(context.peer())
+        self._counter = _counter_of(call.context.peer())
         self._received = 0
-        self._last: Outgoing | None = None
+        self._cut_short = False
+        self._linger_until: float | None = None
         if self._counter is not None:
             self._counter.limit_unsent(CHUNK_BYTES)
 
@@ -51,33 +51,30 @@ class Stream:
 
     def send(self, messages: Iterable[Outgoing]) -> None:
         self.last_sent = time.monotonic()
-        self._queue.put_nowait(messages)
+        if not self.closing:
+            self.call.send(self._frames(messages))
 
-    def close(self, *, silent: bool) -> None:
-        self.closing = True
-        self._queue.put_nowait(None)
+    def close(self, *, silent: bool = False) -> None:
+        if not self.closing:
+            self.closing = True
+            self.call.send(None)
         if silent and self._counter is not None:
             self._counter.hang_up()
 
     def end_with(self, last: Outgoing) -> None:
         """Drop what has not begun to leave, and close after one last message."""
-        self._last = last
-        self.close(silent=False)
+        if not self.closing:
+            self._cut_short = True
+            self.call.send(self._frames([last], last=True))
+            self.close()
 
-    async def write_until_closed(self) -> None:
-        while self._last is None and (messages := await self._queue.get()) is not None:
-            for message in messages:
-                if self._last is not None:
-                    break
-                await self._write(message)
-        if self._last is not None:
-            await self._write(self._last)
-
-    async def _write(self, message: Outgoing) -> None:
-        if self.meter is not None:
-            self.meter.sent(message.entry)
-        for frame in message.frames:
-            await self.context.write(frame)
+    def _frames(self, messages: Iterable[Outgoing], *, last: bool = False) -> Iterator[bytes]:
+        for message in messages:
+            if self._cut_short and not last:
+                return
+            if self.meter is not None:
+                self.meter.sent(message.entry)
+            yield from message.frames
 
     def shows_life(self) -> bool:
         """Whether any byte has come since the last call: part of an upload, or a ping's answer.
@@ -91,22 +88,29 @@ class Stream:
         before, self._received = self._received, self._counter.read()[1]
         return self._received > before
 
-    async def settle(self) -> None:
-        """Wait briefly for the peer's last bytes, and book them."""
-        deadline = time.monotonic() + _LINGER_SECONDS
+    def settle(self, now: float) -> bool:
+        """Once the call is over, book the peer's last bytes. False: they may be still to come."""
+        self.closing = True
+        self.assembler.close()
+        self._linger_until = self._linger_until or now + _LINGER_SECONDS
+        if self._counter is not None and self._counter.is_open() and now < self._linger_until:
+            return False
+        meter, counter = self.meter, self._counter
+        self.meter = self._counter = None
         try:
-            while self._counter and self._counter.is_open() and time.monotonic() < deadline:
-                await asyncio.sleep(0.005)
-            if self.meter is not None:
-                self.meter.close()
+            if meter is not None:
+                meter.close()
         finally:
-            if self._counter is not None:
-                self._counter.close()
+            if counter is not None:
+                counter.close()
+        return True
 
 
 def _counter_of(peer: str) -> sockets.SocketCounter | None:
     """Find the socket behind a peer such as `ipv4:192.0.2.1:50000`."""
     host, _, port = unquote(peer).partition(":")[2].rpartition(":")
+    if not port.isdecimal():  # gRPC may not know the peer of a call that was cancelled at once.
+        return None
     address = Address(host.strip("[]").partition("%")[0], int(port))
 
     def matches(candidate: socket.socket) -> bool:

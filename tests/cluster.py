@@ -3,7 +3,6 @@
 Both use real gRPC over loopback, with TLS.
 """
 
-import asyncio
 import json
 import multiprocessing
 import multiprocessing.forkserver
@@ -11,7 +10,6 @@ import os
 import re
 import signal
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -59,18 +57,12 @@ class ThreadCluster:
         self.latest = self.summary = self.error = None
         self.master = Master(settings, self.folder, self)
         self.workers = settings.get("workers", 4)
-        self._listening = threading.Event()
+        self.address = self.master.listen(Address("127.0.0.1", 0))
         self._pool = ThreadPoolExecutor(300)
-        self._serving = self._pool.submit(asyncio.run, self._serve())
-        wait_for(lambda: self._listening.is_set() or self._serving.done())
-        if self._serving.done():
-            self._serving.result()
+        self._serving = self._pool.submit(self._serve)
 
-    async def _serve(self):
-        self._loop = asyncio.get_running_loop()
-        self.address = await self.master.listen(Address("127.0.0.1", 0))
-        self._listening.set()
-        summary, self.error = await self.master.run()
+    def _serve(self):
+        summary, self.error = self.master.run()
         self.summary = summary.model_dump()
 
     def notice(self, notice):
@@ -103,8 +95,7 @@ class ThreadCluster:
         return self.summary
 
     def stop(self):
-        if not self._serving.done():
-            self._loop.call_soon_threadsafe(self.master.stop)
+        self.master.stop()
         return self.wait()
 
     def __enter__(self):

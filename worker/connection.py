@@ -1,7 +1,5 @@
 """One gRPC stream to the master, on a socket of its own."""
 
-import contextlib
-import queue
 import socket
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,12 +10,13 @@ from ef21.common.ledger import Ledger, Meter
 from ef21.common.limits import MAX_MESSAGE_BYTES
 from ef21.common.net import channels, sockets
 from ef21.common.net.address import Address
-from ef21.common.net.runtime import grpc
+from ef21.common.net.calls import ClientCall
 from ef21.common.net.tokens import Token
 from ef21.common.wire import chunks
 from ef21.v1.master_pb2 import Downstream, Progress, Upstream
 from ef21.worker.bookkeeper import Bookkeeper
 
+_TRAIN = f"/{channels.SERVICE}/Train"
 _TICK_SECONDS = 0.1
 _FLUSH_TICKS = 5
 _HEARTBEAT_BYTES = 2
@@ -43,16 +42,13 @@ class Connection:
         self.round = 0
         self._endpoint = endpoint
         self._returning = returning
-        self._outbox: queue.SimpleQueue[Iterable[Upstream] | None] = queue.SimpleQueue()
         self._assembler = chunks.Assembler(Downstream)
         self._book = Bookkeeper()
         self._older_sockets = sockets.open_sockets()
         self._channel = channels.open_channel(
             endpoint.address, endpoint.token, insecure=endpoint.insecure
         )
-        train: grpc.StreamStreamMultiCallable[bytes, bytes]
-        train = self._channel.stream_stream(f"/{channels.SERVICE}/Train")
-        self._call = train(self._frames(), metadata=(endpoint.token.authorization,))
+        self._call = ClientCall(self._channel, _TRAIN, [endpoint.token.authorization])
         # The watchdog counts its own ticks, so time in which this process stood still is not
         # held against the master.
         self._ticks = self._last_sent = 0
@@ -63,12 +59,12 @@ class Connection:
 
     @property
     def broken(self) -> bool:
-        return not self._call.is_active()
+        return self._call.status is not None
 
     def send(self, messages: Iterable[Upstream]) -> None:
         if messages:
             self._last_sent = self._ticks
-            self._outbox.put(messages)
+            self._call.send(self._frames(messages))
 
     def receive(self) -> Downstream:
         while True:
@@ -101,14 +97,14 @@ class Connection:
 
     def close(self, *, flush_seconds: float = 0.0) -> None:
         """End the stream, first giving the master that long to read what was sent."""
-        self._outbox.put(None)
+        self._call.send(None)
         if flush_seconds:
             self.silence, self._verdict = flush_seconds, None
             self._waiting_since = self._ticks
-            with contextlib.suppress(grpc.RpcError):
-                for _ in self._call:
-                    pass
+            while self._call.receive() is not None:
+                pass
         self._closed.set()
+        self._call.close()
         self._channel.close()
         self._assembler.close()
         self._book.close()
@@ -116,26 +112,22 @@ class Connection:
     def _next_frame(self) -> bytes:
         self._waiting_since = self._ticks
         try:
-            frame: bytes = next(self._call)
-        except StopIteration:
-            raise TryAgain("the master closed the stream") from None
-        except grpc.RpcError as error:
-            if self._verdict is not None:
-                raise TryAgain(self._verdict) from None
-            endpoint = self._endpoint
-            raise channels.explain(error, endpoint.address, insecure=endpoint.insecure) from None
+            frame = self._call.receive()
         finally:
             self._waiting_since = None
-        return frame
+        if frame is not None:
+            return frame
+        if self._verdict is not None:
+            raise TryAgain(self._verdict)
+        status, endpoint = self._call.status, self._endpoint
+        assert status is not None
+        raise channels.explain(status, endpoint.address, insecure=endpoint.insecure)
 
-    def _frames(self) -> Iterator[bytes]:
-        """Runs on gRPC's sending thread, which takes a frame only when the last has left."""
-        for messages in iter(self._outbox.get, None):
-            for message in messages:
-                frames = list(chunks.frames(Upstream, message.SerializeToString()))
-                size = sum(map(len, frames))
-                self._book.add(message, size, self.round, returning=self._returning)
-                yield from frames
+    def _frames(self, messages: Iterable[Upstream]) -> Iterator[bytes]:
+        for message in messages:
+            frames = chunks.frames(Upstream, message.SerializeToString())
+            self._book.add(message, sum(map(len, frames)), self.round, returning=self._returning)
+            yield from frames
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):

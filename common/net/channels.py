@@ -5,6 +5,7 @@ import ipaddress
 from ef21.common.errors import Error, InputError, ProtocolError, TryAgain
 from ef21.common.names import printable
 from ef21.common.net.address import Address
+from ef21.common.net.calls import Status
 from ef21.common.net.runtime import grpc
 from ef21.common.net.tokens import MASTER_NAME, Token
 from ef21.common.wire.chunks import MAX_FRAME_BYTES
@@ -29,9 +30,11 @@ def open_channel(address: Address, token: Token, *, insecure: bool) -> grpc.Chan
     return grpc.secure_channel(target, grpc.ssl_channel_credentials(token.trust_anchor()), options)
 
 
-def explain(error: grpc.RpcError, address: Address, *, insecure: bool) -> Error:
+def explain(status: Status, address: Address, *, insecure: bool) -> Error:
     """Turn a failed call into its cause. `TryAgain` means that waiting may mend it."""
-    code, details = error.code(), printable(error.details() or "")
+    code, details = status.code, printable(status.details)
+    if code == grpc.StatusCode.OK:
+        return TryAgain("the master closed the stream")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return InputError(f"the master at {address} refused the token; use its join.token")
     if code == grpc.StatusCode.UNIMPLEMENTED:

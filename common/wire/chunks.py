@@ -1,6 +1,5 @@
 """Cutting a message of any size into frames, and putting it together again."""
 
-from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 from typing import Generic, TypeVar
 
@@ -18,13 +17,11 @@ MAX_FRAME_BYTES = CHUNK_BYTES + 64
 _MEMORY_BYTES = 2 << 20
 
 
-def frames(envelope: type[Envelope], serialized: bytes) -> Iterator[bytes]:
-    if len(serialized) <= MAX_FRAME_BYTES:
-        yield serialized
-        return
-    for start in range(0, len(serialized), CHUNK_BYTES):
-        chunk = Chunk(total=len(serialized), data=serialized[start : start + CHUNK_BYTES])
-        yield envelope(chunk=chunk).SerializeToString()
+def frames(envelope: type[Envelope], serialized: bytes) -> list[bytes]:
+    if (total := len(serialized)) <= MAX_FRAME_BYTES:
+        return [serialized]
+    pieces = (serialized[start : start + CHUNK_BYTES] for start in range(0, total, CHUNK_BYTES))
+    return [envelope(chunk=Chunk(total=total, data=data)).SerializeToString() for data in pieces]
 
 
 def parse(envelope: type[Envelope], serialized: bytes) -> Envelope:

@@ -1,6 +1,5 @@
 """status, fetch, report, health and Prometheus, against real masters."""
 
-import asyncio
 import csv
 import re
 import signal
@@ -190,29 +189,25 @@ def test_a_transfer_that_goes_wrong_leaves_no_file(ef21, tmp_path, monkeypatch, 
     monkeypatch.setattr(fetching, "_SILENCE_SECONDS", PATIENCE if sent else 0.3)
     identity = Identity.of(RunFolder(tmp_path))
 
-    async def identify(*_):
+    def identify(*_):
         return RunIdentity(id=1).SerializeToString()
 
-    async def read(*_):
+    def read(_, context):
         yield Piece(header=Piece.Header(size=10)).SerializeToString()
-        await asyncio.sleep(0 if sent else PATIENCE)
-        yield Piece(data=bytes(sent)).SerializeToString()
+        wait_for(lambda: sent or not context.is_active())
+        yield Piece(data=bytes(sent or 0)).SerializeToString()
 
-    async def fetch_from_mock():
-        server, address = listener.bind(Address("127.0.0.1", 0), identity, 20, insecure=False)
-        handlers = {
-            "Identify": grpc.unary_unary_rpc_method_handler(identify),
-            "Read": grpc.unary_stream_rpc_method_handler(read),
-        }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        await server.start()
+    handlers = {
+        "Identify": grpc.unary_unary_rpc_method_handler(identify),
+        "Read": grpc.unary_stream_rpc_method_handler(read),
+    }
+    mock = [grpc.method_handlers_generic_handler(SERVICE, handlers)]
+    server, address = listener.start(Address("127.0.0.1", 0), identity, mock, 20, insecure=False)
+    try:
         options = ("--server", address, "--token", "join.token", "--out", "copy")
-        try:
-            return await asyncio.to_thread(ef21, "fetch", *options, status=1)
-        finally:
-            await server.stop(0)
-
-    assert cause in asyncio.run(fetch_from_mock())
+        assert cause in ef21("fetch", *options, status=1)
+    finally:
+        server.stop(0)
     assert {path.name for path in (tmp_path / "copy").iterdir()} <= {".lock", "fetched.json"}
 
 
