@@ -22,7 +22,8 @@ from ef21.common.run_folder import RunFolder
 from ef21.common.settings.choices import Choices
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import check_uplink
-from ef21.lab import problems, training, warm_up
+from ef21.common.warm_up import load_kernels
+from ef21.lab import problems, training
 from ef21.lab.task import Agreement, Shard, agree, load_shard, load_shards
 from ef21.server.master import Master
 from ef21.worker.connection import Endpoint
@@ -53,7 +54,8 @@ def run_built_in(choices: Choices, out: Path | None, post: hosting.Post, sources
         summary = Agreement.model_validate_json(agree(job, profiles)).summary()
     elif sources.data or sources.test_data:
         raise InputError(f"task.model = {job.task.model} makes its own data, so give it none")
-    warm_up.compile_kernels(job)
+    # Once, ahead of the forks.
+    load_kernels(job)
     folder = RunFolder.claim(out)
     inherited = shards if processes.FORKS else []
     worker = partial(_built_in_worker, job, folder.path, sources, inherited)

@@ -13,7 +13,7 @@ from ef21.common.names import printable
 from ef21.common.settings.choices import LOCAL_KEYS, split_local
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import validate
-from ef21.lab import training, warm_up
+from ef21.lab import training
 from ef21.lab.data.marks import Hint
 from ef21.lab.task import Shard, load_shard
 from ef21.worker.connection import Endpoint
@@ -48,7 +48,6 @@ def work(
     def load(job: Job, index: int | None) -> Shard:
         print(f"{link.hello.name} joined the master at {endpoint.address}", flush=True)
         use_threads(job, torch.get_num_threads())
-        warm_up.compile_kernels(job)
         option = f"--set {_DECIMAL}=. or --set {_DECIMAL}=, on this worker"
         hint = Hint(own_mark or job.task.decimal, option, for_all_sites=own_mark is None)
         return load_shard(job, data, test_data, index, hint)

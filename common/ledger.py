@@ -1,13 +1,13 @@
 """bandwidth.csv: one row for each message, with its bytes as encoded and as the kernel saw them."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ef21.common.net.sockets import SocketCounter
-from ef21.common.tables import TableWriter, as_cell, from_cell, read_rows
+from ef21.common.tables import TableWriter, as_field, from_cell, read_rows
 
 COLUMNS = (
     *("time", "round", "worker", "direction", "kind"),
@@ -69,12 +69,15 @@ class Ledger:
         self, worker: str, direction: Direction, entry: Entry, socket_bytes: int | None
     ) -> None:
         totals = self.totals[worker, direction]
-        if entry.kind == "round" and entry.round <= totals.last_round:
-            entry = entry._replace(kind="resync")
+        kind, number, message_bytes, value_bytes, index_bytes = entry
+        if kind == "round" and number <= totals.last_round:
+            kind = "resync"
+            entry = entry._replace(kind=kind)
         totals.add(entry, socket_bytes)
-        labels = (f"{time.time():.4f}", entry.round, as_cell(worker), direction, entry.kind)
-        sizes = (entry.value_bytes, entry.index_bytes, entry.message_bytes, socket_bytes)
-        self._table.write(labels + sizes)
+        self._table.write_line(
+            f"{time.time():.4f},{number},{as_field(worker)},{direction},{kind},{value_bytes},"
+            f"{index_bytes},{message_bytes},{'' if socket_bytes is None else socket_bytes}\n"
+        )
 
     def flush(self) -> None:
         self._table.flush()
@@ -99,7 +102,7 @@ class Meter:
         self._outgoing = outgoing
         self._incoming: Direction = "up" if outgoing == "down" else "down"
         self._booked_sent = self._booked_received = 0
-        self._in_flight: list[Entry] = []
+        self._in_flight: deque[Entry] = deque()
         self._round = 0
 
     def sent(self, entry: Entry) -> None:
@@ -133,17 +136,13 @@ class Meter:
             self.received(Entry("control", self._round, 0))
 
     def _settle(self, sent: int, *, closing: bool = False) -> None:
-        unbooked = sent - self._booked_sent
-        arrived, needed = 0, 0
-        for entry in self._in_flight:
-            needed += entry.message_bytes
-            if needed > unbooked and not closing:
-                break
-            arrived += 1
-        # When one reading covers several messages, their framing goes to the last of them.
-        for remaining, entry in zip(range(arrived, 0, -1), self._in_flight, strict=False):
-            share = unbooked if remaining == 1 else min(unbooked, entry.message_bytes)
+        unbooked, in_flight = sent - self._booked_sent, self._in_flight
+        while in_flight and (closing or in_flight[0].message_bytes <= unbooked):
+            entry = in_flight.popleft()
+            share = min(unbooked, entry.message_bytes)
+            # When one reading covers several messages, their framing goes to the last of them.
+            if not in_flight or not (closing or in_flight[0].message_bytes <= unbooked - share):
+                share = unbooked
             unbooked -= share
             self._booked_sent += share
             self._ledger.write(self._worker, self._outgoing, entry, share)
-        del self._in_flight[:arrived]

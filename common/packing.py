@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ef21.common.errors import ProtocolError
+from ef21.common.kernels.backend import require_fit
 from ef21.common.kernels.loops import rice
 from ef21.common.payload import Packed, Part, Payload, Sparse
 
@@ -12,6 +13,8 @@ PART_BYTES = 16
 
 MAX_CODE = 32767
 
+_SPARE_BYTES = 8 * (rice.SPARE_WORDS + 2)
+"""Also for a stream's header and its last, partial word."""
 _PADDINGS = [bytes(8 * rice.SPARE_WORDS + odd) for odd in range(8)]
 
 
@@ -30,15 +33,16 @@ def pack(part: Part) -> Packed:
         return part.packed
     floor, codes, gaps = 0, b"", b""
     numbers = part.values.codes
-    if numbers.itemsize < 4 and len(numbers):
-        symbols = np.empty(len(numbers), np.uint32)
-        floor = rice.fold_codes(numbers, symbols)
-        codes = _write(symbols)
-    if isinstance(part, Sparse) and len(part.indices):
-        symbols = np.empty(len(part.indices), np.uint32)
-        rice.fold_indices(part.indices, symbols)
-        gaps = _write(symbols)
-    part.packed = Packed(floor, codes, gaps)
+    coded, sparse = numbers.itemsize < 4, isinstance(part, Sparse)
+    if len(numbers) and (coded or sparse):
+        stream = np.empty(rice.MAX_SYMBOL_BITS * len(numbers) // 8 + _SPARE_BYTES, np.uint8)
+        if coded:
+            floor, length = rice.write_codes(numbers, stream)
+            codes = stream[:length].tobytes()
+        if isinstance(part, Sparse):
+            require_fit(len(part.indices) == len(numbers))
+            gaps = stream[: rice.write_indices(part.indices, stream)].tobytes()
+    part.packed = floor, codes, gaps
     return part.packed
 
 
@@ -46,7 +50,7 @@ def unpack_codes(stream: bytes, count: int, floor: int) -> tuple[NDArray[np.int1
     """The codes, and their largest magnitude."""
     padded = _padded(stream, count, "values")
     codes = np.empty(count, np.int16)
-    peak = rice.read_codes(padded, len(stream), floor, np.empty(count, np.uint32), codes)
+    peak = rice.read_codes(padded, len(stream), floor, codes)
     if peak == rice.BROKEN:
         raise misfit(stream, count, "values")
     if peak > MAX_CODE:
@@ -70,17 +74,8 @@ def misfit(data: bytes, count: int, content: str) -> ProtocolError:
     return ProtocolError(f"a vector's {len(data)} bytes of {content} do not hold {count} of them")
 
 
-def _most_bytes(count: int) -> int:
-    return rice.MAX_SYMBOL_BITS * count // 8 + 2
-
-
-def _write(symbols: rice.Symbols) -> bytes:
-    stream = np.zeros(8 * (_most_bytes(len(symbols)) // 8 + 1 + rice.SPARE_WORDS), np.uint8)
-    return stream[: rice.write(symbols, stream)].tobytes()
-
-
 def _padded(stream: bytes, count: int, content: str) -> bytes:
     # Each block takes a bit at least, so a short message cannot claim a large allocation.
-    if count > 8 * rice.BLOCK * len(stream) or len(stream) > _most_bytes(count):
+    if not count / (8 * rice.BLOCK) <= len(stream) <= rice.MAX_SYMBOL_BITS * count // 8 + 2:
         raise misfit(stream, count, content)
     return stream + _PADDINGS[-len(stream) % 8]

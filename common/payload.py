@@ -5,7 +5,7 @@ so that whoever adds it to a vector, on any device, gets the same bits.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +26,8 @@ class Values:
         return self.codes.astype(np.float32) * np.float32(self.scale)
 
 
-class Packed(NamedTuple):
-    """A part's integers as they travel. See `ef21.common.packing`."""
-
-    floor: int
-    codes: bytes
-    gaps: bytes
+Packed: TypeAlias = tuple[int, bytes, bytes]
+"""A part's floor, codes and gaps as they travel. See `ef21.common.packing`."""
 
 
 @dataclass(slots=True, eq=False)

@@ -11,7 +11,7 @@ from ef21.common.payload import Payload
 from ef21.common.settings.job import StepSettings
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Change:
     """A change in ĝ: each payload times its weight, added in order."""
 
@@ -20,7 +20,7 @@ class Change:
     """ĝ is cleared first."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Step:
     """The scalars of x = keep·x − rate·direction, one of each per parameter group.
 
@@ -40,22 +40,30 @@ class Replica:
     def __init__(self, layout: Layout, settings: StepSettings, x: Tensor) -> None:
         self.layout = layout
         self.settings = settings
-        self.x = x
-        self.estimate = torch.zeros_like(x)
-        self.second_moment = torch.zeros_like(x) if settings.rule == "adamw" else None
+        self._x = x
+        self._estimate = torch.zeros_like(x)
+        self._second_moment = torch.zeros_like(x) if settings.rule == "adamw" else None
+
+    @property
+    def x(self) -> Tensor:
+        return self.vectors()["x"]
+
+    @property
+    def estimate(self) -> Tensor:
+        return self.vectors()["estimate"]
 
     def vectors(self) -> dict[str, Tensor]:
         """The whole state, by the names it has on the wire and on disk."""
-        vectors = {"x": self.x, "estimate": self.estimate}
-        if self.second_moment is not None:
-            vectors["second_moment"] = self.second_moment
+        vectors = {"x": self._x, "estimate": self._estimate}
+        if self._second_moment is not None:
+            vectors["second_moment"] = self._second_moment
         return vectors
 
     def absorb(self, change: Change) -> None:
         if change.from_zero:
-            self.estimate.zero_()
+            self._estimate.zero_()
         for weight, payload in change.terms:
-            kernels.add(self.estimate, payload, weight)
+            kernels.add(self._estimate, payload, weight)
 
     def plan(
         self, number: int, sizes: list[float], decays: list[float], *, carried: bool = False
@@ -76,16 +84,19 @@ class Replica:
 
     def descend(self, step: Step) -> None:
         """Move x along ĝ, or along ĝ / (√(m·correction) + ε) with m = β·m + (1−β)·ĝ²."""
-        whole = len(self.layout.group_spans) == 1
-        for group, start, end in self.layout.group_spans:
-            x, estimate, *moment = (v if whole else v[start:end] for v in self.vectors().values())
+        settings, spans = self.settings, self.layout.group_spans
+        for group, start, end in spans:
+            x, estimate, moment = self._x, self._estimate, self._second_moment
+            if len(spans) > 1:
+                x, estimate = x[start:end], estimate[start:end]
+                moment = None if moment is None else moment[start:end]
             rate, keep = step.rates[group], step.keeps[group]
-            if moment:
-                beta, epsilon = self.settings.beta, self.settings.epsilon
-                kernels.adam(x, estimate, moment[0], rate, keep, beta, step.correction, epsilon)
-            else:
+            if moment is None:
                 kernels.descend(x, estimate, rate, keep)
-        self.fade(self.estimate)
+            else:
+                scalars = rate, keep, settings.beta, step.correction, settings.epsilon
+                kernels.adam(x, estimate, moment, *scalars)
+        self.fade(self._estimate)
 
     def fade(self, estimate: Tensor) -> None:
         """Shrink ĝ, g or a g_i by `step.fade`. Whoever holds one does so once for each step.

@@ -11,16 +11,15 @@ from ef21.common.errors import ProtocolError
 from ef21.common.history import START, History, Position
 from ef21.common.manifest import Manifest, tensor_key
 from ef21.common.replica import Replica
-from ef21.common.settings.job import StepSettings
 from ef21.common.wire import broadcasts, buffers
-from ef21.common.wire.spans import blocks
+from ef21.common.wire.spans import as_tensor, blocks
 from ef21.v1.round_pb2 import Broadcast, Carried
 
 
 class SharedState:
-    def __init__(self, manifest: Manifest, settings: StepSettings, x: Tensor) -> None:
+    def __init__(self, manifest: Manifest, replica: Replica) -> None:
         self.manifest = manifest
-        self.replica = Replica(manifest.layout, settings, x)
+        self.replica = replica
         self.extras: dict[str, Tensor] = {}
         """The buffers' shared values, on the host. A master adds the frozen tensors it was sent."""
         self.carried = Carried()
@@ -38,30 +37,32 @@ class SharedState:
     def apply(self, broadcast: Broadcast) -> None:
         """Check a broadcast whole, then apply it."""
         replica, stepping = self.replica, broadcast.HasField("step")
-        if broadcast.round != self.position.round + stepping:
+        if broadcast.round != self.history.position.round + stepping:
             raise ProtocolError(f"round {broadcast.round} came after {self.position.round}")
         if not (stepping or broadcast.HasField("roster")):
             raise ProtocolError("a broadcast has neither a step nor a roster")
         change = broadcasts.decode_change(broadcast, replica.layout.size)
-        new_buffers = buffers.decode(broadcast.buffers, self.manifest)
-        new_x = broadcast.step.x
+        new_buffers = buffers.decode(sent, self.manifest) if (sent := broadcast.buffers) else None
+        new_x, step = (scalars := broadcast.step).x, None
         if new_x and len(new_x) != replica.x.nbytes:
             raise ProtocolError("a broadcast's x has the wrong size")
-        step = None
         if stepping and not new_x:
-            step = broadcasts.decode_step(broadcast, self.manifest.groups)
+            step = broadcasts.decode_step(scalars, self.manifest.groups)
 
         replica.absorb(change)
         if step:
             replica.descend(step)
         elif new_x:
-            replica.x.copy_(torch.frombuffer(bytearray(new_x), dtype=torch.float32))
-        self.set_buffers(new_buffers)
+            replica.x.copy_(as_tensor(new_x).view(torch.float32))
+        if new_buffers:
+            self.set_buffers(new_buffers)
         self.record(broadcast)
 
     def record(self, broadcast: Broadcast) -> None:
         """Enter a broadcast whose tensors have been applied into the history."""
-        epoch = broadcast.roster.epoch if broadcast.HasField("roster") else self.position.epoch
+        epoch = self.history.position.epoch
+        if broadcast.HasField("roster"):
+            epoch = broadcast.roster.epoch
         self.carried.CopyFrom(broadcast.carried)
         self.history.append(broadcast.SerializeToString(), Position(broadcast.round, epoch))
 

@@ -19,6 +19,7 @@ from ef21.common.files import replacing
 from ef21.common.history import History, Position
 from ef21.common.manifest import DTYPES, tensor_key
 from ef21.common.shared_state import SharedState
+from ef21.common.wire.spans import as_bytes, as_tensor
 
 STATE_VERSION = "1"
 AGREEMENT_KEY = "ef21.agreement"
@@ -114,16 +115,6 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {prefix + key: tensor for key, tensor in tensors.items()}
-
-
-def as_tensor(data: bytes) -> Tensor:
-    if not data:
-        return torch.empty(0, dtype=torch.uint8)
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def as_bytes(tensor: Tensor) -> bytes:
-    return tensor.numpy().tobytes()
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:

@@ -46,18 +46,18 @@ class Coordinator:
             self._begin(resumed, now, loaded=True)
 
     def receive(self, connection: int, message: Upstream, now: float) -> list[Action]:
-        peer = self.peers.by_connection.get(connection)
+        peer, kind = self.peers.by_connection.get(connection), message.WhichOneof("kind")
         try:
             if peer is not None:
                 peer.heard = now
-                self._dispatch(peer, message, now)
-            elif message.HasField("hello"):
+                self._dispatch(peer, kind, message, now)
+            elif kind == "hello":
                 self._greet(connection, message.hello, now)
             else:
                 raise ProtocolError("a stream must start with Hello")
         except Error as error:
             return self.reject(connection, error, now)
-        routine = message.WhichOneof("kind") in ("update", "report", "progress")
+        routine = kind in ("update", "report", "progress")
         if routine and not (self.training and self.training.rounds.can_close(now)):
             return []
         return self._advance(now)
@@ -117,6 +117,11 @@ class Coordinator:
         self.training.saving.durable()
         return self._advance(now)
 
+    def settle(self) -> None:
+        """Do the arithmetic that no action had to wait for. Calling it only moves that earlier."""
+        if self.training is not None:
+            self.training.run.replica.settle()
+
     def message_limit(self, connection: int) -> int:
         """The most bytes that a peer's next message may have."""
         peer = self.peers.by_connection.get(connection)
@@ -147,8 +152,7 @@ class Coordinator:
         verb = "is back" if hello.returning else "joined"
         self.peers.note(f"{peer.name} {verb}{'' if started else count}")
 
-    def _dispatch(self, peer: Peer, message: Upstream, now: float) -> None:
-        kind = message.WhichOneof("kind")
+    def _dispatch(self, peer: Peer, kind: str | None, message: Upstream, now: float) -> None:
         if kind in ("progress", "report") or (peer.stage is Stage.FINISHED and kind != "farewell"):
             return
         if kind == "failure":
@@ -163,14 +167,13 @@ class Coordinator:
             if self._founding.take_slice(message.slice):
                 self._begin(self._founding.run, now, loaded=False)
         elif self.training is not None:
-            self._dispatch_founded(self.training, peer, message, now)
+            self._dispatch_founded(self.training, peer, kind, message, now)
         else:
             raise ProtocolError(f"{kind} is out of order")
 
     def _dispatch_founded(
-        self, training: Training, peer: Peer, message: Upstream, now: float
+        self, training: Training, peer: Peer, kind: str | None, message: Upstream, now: float
     ) -> None:
-        kind = message.WhichOneof("kind")
         if kind == "farewell":
             peer.expect(kind, Stage.FINISHED)
             self._take_farewell(training.run, peer, message.farewell)

@@ -16,6 +16,7 @@ from ef21.common.net.address import Address
 from ef21.common.run_folder import RunFolder
 from ef21.common.settings.choices import Choices
 from ef21.common.summary import Summary
+from ef21.common.warm_up import load_kernels
 from ef21.common.wire import accounting
 from ef21.server import checkpoints, listener
 from ef21.server.actions import Action, Close, Download, End, Notice, Refuse, Save, Send, SendEach
@@ -56,7 +57,8 @@ class Master:
         self._streams: dict[int, Stream] = {}
         self._connections = itertools.count()
         self._parting: list[Stream] = []
-        self._disk = ThreadPoolExecutor(1, "ef21-disk")
+        self._background = ThreadPoolExecutor(1, "ef21-background")
+        self._warm = False
         self._lock = threading.Lock()
         self._refreshed = 0.0
         self._ended = threading.Event()
@@ -86,7 +88,7 @@ class Master:
             self._ended.wait(interval)
         self._alone(self._close_streams)
         self._server.stop(_FLUSH_SECONDS).wait()
-        self._disk.shutdown()
+        self._background.shutdown()
         while self._parting and self._crash is None:
             time.sleep(_PARTING_POLL_SECONDS)
             self._alone(self._settle_parting)
@@ -173,7 +175,8 @@ class Master:
         actions = self.coordinator.receive(connection, message, time.monotonic())
         if stream.meter is None and (peer := peers.get(connection)):
             stream.book_as(peer.name, self._results.ledger, returning=peer.hello.returning)
-        self._perform(actions)
+        if actions:
+            self._perform(actions)
         if stream.meter is not None:
             entry = accounting.classify(message, size, number, returning=stream.returning)
             stream.meter.received(entry)
@@ -187,6 +190,9 @@ class Master:
                 self._send_each(connection, [Downstream(heartbeat=Heartbeat())])
         self._report(self.coordinator.tick)
         self._settle_parting()
+        if not self._warm and (job := self.coordinator.lobby.job) is not None:
+            self._warm = True
+            self._background.submit(load_kernels, job)
         if now - self._refreshed >= _REFRESH_SECONDS:
             self._refreshed = now
             self._observer.progress(self._results.refresh())
@@ -218,6 +224,7 @@ class Master:
                 case End() if not self._ended.is_set():
                     self._end = action
                     self._ended.set()
+        self.coordinator.settle()
 
     def _send_each(self, connection: int, messages: Iterable[Downstream]) -> None:
         if stream := self._streams.get(connection):
@@ -241,7 +248,7 @@ class Master:
             except Exception as error:
                 self._alone(self._fail, error)
 
-        self._disk.submit(see_through)
+        self._background.submit(see_through)
 
     def _disk_error(self, error: OSError) -> Error:
         return Error(f"cannot write to {self.folder.path}: {error.strerror or error}")

@@ -11,7 +11,8 @@ import torch
 
 from ef21.common.manifest import DTYPES, Manifest, tensor_key
 from ef21.common.net.inspection import read_chunks
-from ef21.common.tensor_files import AGREEMENT_KEY, as_bytes, as_tensor, read_header
+from ef21.common.tensor_files import AGREEMENT_KEY, read_header
+from ef21.common.wire.spans import as_bytes, as_tensor
 from ef21.server.records import RunRecord
 from ef21.v1.master_pb2 import Register
 from ef21.v1.model_pb2 import TensorSpec

@@ -52,7 +52,7 @@ class Peer:
         """An order that does not depend on who connected first."""
         return self.index is None, self.index or 0, self.register.shard, self.name
 
-    def expect(self, what: str, *stages: Stage) -> None:
+    def expect(self, what: str | None, *stages: Stage) -> None:
         if self.stage not in stages:
             raise ProtocolError(f"{what} is out of order")
 

@@ -47,17 +47,18 @@ class Rounds:
 
     def take(self, name: str, update: Update, now: float) -> None:
         """Hold a seated member's update, unless it is a duplicate or from a past epoch."""
-        run = self._run
-        if update.epoch != run.state.position.epoch:
+        run, sequence = self._run, update.sequence
+        done, epoch = run.state.history.position
+        if update.epoch != epoch:
             run.record.discarded_updates += 1
             return
-        if update.sequence <= self.received(name):
+        if sequence <= self.received(name):
             return
         due = run.record.members[name].applied + 1
-        if update.sequence != due or not 0 < update.round <= run.round + 1:
+        if sequence != due or not 0 < update.round <= done + 1:
             raise ProtocolError(
-                f"update {update.sequence} for round {update.round} is out of order; "
-                f"update {due} for round {run.round + 1} was due"
+                f"update {sequence} for round {update.round} is out of order; "
+                f"update {due} for round {done + 1} was due"
             )
         self.updates.hold(name, update, now)
         if update.HasField("compression_error") and math.isfinite(update.compression_error):

@@ -12,6 +12,8 @@ from ef21.common.limits import MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES
 from ef21.common.manifest import Manifest
 from ef21.common.settings.resolve import LOSSLESS_DOWNLINKS
 from ef21.common.shared_state import SharedState
+from ef21.common.wire.spans import as_bytes, as_tensor
+from ef21.server.patient_replica import PatientReplica
 from ef21.server.records import RunRecord
 from ef21.v1.master_pb2 import Register
 
@@ -23,7 +25,8 @@ class Run:
         self.record = record
         self.method = methods.lookup(job.method.name)
         x = torch.empty(manifest.layout.size, dtype=torch.float32, device="cpu")
-        self.state = SharedState(manifest, job.step, x)
+        self.replica = PatientReplica(manifest.layout, job.step, x)
+        self.state = SharedState(manifest, self.replica)
         self.downlink: Downlink
         if record.downlink in LOSSLESS_DOWNLINKS:
             self.downlink = ExactDownlink(cumulative=self.method.cumulative)
@@ -35,13 +38,13 @@ class Run:
                 seed=job.seed,
                 adaptive_step=job.step.rule == "adamw",
             )
-            self.downlink = CompressedDownlink(compressor, self.state.replica.estimate)
+            self.downlink = CompressedDownlink(compressor, self.replica.estimate)
 
     @classmethod
     def load(cls, path: Path) -> "Run":
         with tensor_files.open_state(path) as file:
             record = file.record(RunRecord)
-            table = Register.FromString(tensor_files.as_bytes(file.tensor("manifest")))
+            table = Register.FromString(as_bytes(file.tensor("manifest")))
             run = cls(record, Manifest(table.tensors))
             file.restore(run.state)
             run.downlink.load_state(file.group("downlink/"))
@@ -53,18 +56,18 @@ class Run:
         # The last broadcast is kept for a worker whose update was applied just as it went away.
         tensors = tensor_files.shared_tensors(self.state, broadcasts=1)
         tensors |= tensor_files.prefixed("downlink/", self.downlink.state())
-        tensors["manifest"] = tensor_files.as_tensor(table)
+        tensors["manifest"] = as_tensor(table)
         return self.record.model_copy(deep=True), tensors
 
     @cached_property
     def message_limit(self) -> int:
         """Room for any update: NEOLITHIC with Top-1 frames each entry as a part of its own."""
         extras = sum(tensor.nbytes for tensor in self.state.extras.values())
-        return min(MAX_MESSAGE_BYTES, MAX_CONTROL_BYTES + 40 * len(self.state.replica.x) + extras)
+        return min(MAX_MESSAGE_BYTES, MAX_CONTROL_BYTES + 40 * self.replica.layout.size + extras)
 
     @property
     def round(self) -> int:
-        return self.state.position.round
+        return self.state.history.position.round
 
     @property
     def complete(self) -> bool:

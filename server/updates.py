@@ -48,12 +48,12 @@ class Updates:
 
     def hold(self, name: str, update: Update, now: float) -> None:
         groups = self._manifest.groups
-        sizes, decays = list(update.step_sizes), list(update.weight_decays) or [0.0] * groups
-        if not (
-            len(sizes) == len(decays) == groups and all(0 <= s < math.inf for s in sizes + decays)
-        ):
+        sizes, decays = update.step_sizes[:], update.weight_decays[:] or [0.0] * groups
+        # The sum also catches a NaN, which `min` may pass over.
+        finite = 0 <= min(sizes + decays) <= sum(sizes + decays) < math.inf
+        if not (finite and len(sizes) == len(decays) == groups):
             raise ProtocolError("an update needs a finite step size for each parameter group")
-        new_buffers = buffers.decode(update.buffers, self._manifest)
+        new_buffers = buffers.decode(update.buffers[:], self._manifest)
         payload = vectors.decode(update.vector, self._manifest.layout.size)
         size = packed_size(payload)
         self._size += size

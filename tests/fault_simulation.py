@@ -114,6 +114,7 @@ class Worker:
         gradient = [participant.binding.x - self.target]
         message = Upstream(update=Update(step_sizes=[0.1]))
         participant.contribute(Observation(gradient, 0.5, 0.1), message.update)
+        participant.settle()
         key = (message.update.epoch, participant.id, participant.sequence)
         self.world.estimates[key] = participant.round, participant.method.estimate.clone()
         self.wire.up.append(message)

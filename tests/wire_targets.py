@@ -10,6 +10,7 @@ from ef21.common.compressors.base import Residual
 from ef21.common.errors import Error
 from ef21.common.limits import PROTOCOL_VERSION
 from ef21.common.manifest import BUFFER, Manifest
+from ef21.common.replica import Replica
 from ef21.common.settings.job import StepSettings
 from ef21.common.shared_state import SharedState
 from ef21.common.wire import accounting, chunks, vectors
@@ -63,7 +64,9 @@ def feed(data):
             vectors.decode(vector, SIZE)
             return True
         if target == BROADCAST:
-            state = SharedState(MANIFEST, StepSettings(), torch.zeros(SIZE))
+            state = SharedState(
+                MANIFEST, Replica(MANIFEST.layout, StepSettings(), torch.zeros(SIZE))
+            )
             state.apply(chunks.parse(Downstream, frame).broadcast)
             return True
         return feed_master({SEATED: len(JOINING), GREETING: 0, REGISTERING: 1}[target], frame)

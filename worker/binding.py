@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from ef21.worker.lookup_tables import lookup_tables
 from ef21.worker.normalization import BatchNorms
 
 log = logging.getLogger("ef21")
+
+_version = attrgetter("_version")
 
 
 class Binding:
@@ -48,7 +51,7 @@ class Binding:
         self.x = self.parameters[0].new_empty(self.manifest.layout.size, dtype=torch.float32)
         self._move_into_x()
         self._zeros = torch.empty(0)
-        self._versions = [parameter._version for parameter in self.parameters]
+        self._versions = list(map(_version, self.parameters))
         self._warned = False
 
     def publish(self) -> None:
@@ -58,11 +61,11 @@ class Binding:
                 parameter.detach().copy_(view)
         # The kernels write to x behind autograd's back, which must still refuse a stale graph.
         torch.autograd.graph.increment_version(self.parameters)
-        self._versions = [parameter._version for parameter in self.parameters]
+        self._versions = list(map(_version, self.parameters))
 
     def notice_edits(self, *, first_round: bool) -> None:
         """Speak up if the loop has written to a weight, since the run's x will overrule that."""
-        if self._warned or self._versions == [p._version for p in self.parameters]:
+        if self._warned or self._versions == list(map(_version, self.parameters)):
             return
         seen = zip(self.manifest.trained, self.parameters, self._versions, strict=True)
         name = next(spec.name for spec, parameter, version in seen if parameter._version != version)

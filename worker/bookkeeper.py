@@ -14,6 +14,8 @@ class Bookkeeper:
 
     def __init__(self) -> None:
         self.counter: sockets.SocketCounter | None = None
+        self.open = True
+        """Whether it has a use for messages."""
         self._meter: Meter | None = None
         self._early: list[tuple[bool, Entry]] | None = []
         self._lock = threading.Lock()
@@ -21,14 +23,14 @@ class Bookkeeper:
     def add(
         self, message: Upstream | Downstream, size: int, number: int, *, returning: bool
     ) -> None:
+        entry = accounting.classify(message, size, number, returning=returning)
         with self._lock:
-            if self._meter is not None or self._early is not None:
-                entry = accounting.classify(message, size, number, returning=returning)
-                self._enter(isinstance(message, Upstream), entry)
+            self._enter(isinstance(message, Upstream), entry)
 
     def start(self, meter: Meter | None) -> None:
         with self._lock:
             early, self._early, self._meter = self._early or [], None, meter
+            self.open = meter is not None
             for sent, entry in early:
                 self._enter(sent, entry)
 

@@ -73,7 +73,8 @@ class Connection:
             if quiet and len(frame) > _HEARTBEAT_BYTES:
                 self.send([Upstream(progress=Progress())])
             if assembled := self._assembler.feed(frame, MAX_MESSAGE_BYTES):
-                self._book.add(*assembled, self.round, returning=self._returning)
+                if self._book.open:
+                    self._book.add(*assembled, self.round, returning=self._returning)
                 return assembled[0]
 
     def book_as(self, worker: str, ledger: Ledger | None) -> None:
@@ -126,7 +127,9 @@ class Connection:
     def _frames(self, messages: Iterable[Upstream]) -> Iterator[bytes]:
         for message in messages:
             frames = chunks.frames(Upstream, message.SerializeToString())
-            self._book.add(message, sum(map(len, frames)), self.round, returning=self._returning)
+            if self._book.open:
+                size = sum(map(len, frames))
+                self._book.add(message, size, self.round, returning=self._returning)
             yield from frames
 
     def _watch(self) -> None:

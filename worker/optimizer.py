@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ef21.common.errors import InputError, RunEnded
 from ef21.common.methods.base import Observation
 from ef21.common.settings.job import Job
+from ef21.common.warm_up import load_kernels
+from ef21.v1.master_pb2 import Upstream
 from ef21.worker import gradients, open_sessions, proposals, state_dicts, step_hooks
 from ef21.worker.binding import Binding
 from ef21.worker.keywords import Keywords, open_link
@@ -95,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
         A batch whose gradient is not finite is skipped, and the round goes ahead without it.
         """
         participant = self._session.participant
-        done, job = participant.round, self._session.job
+        done, job = participant.round, self._link.job
         participant.binding.notice_edits(first_round=not done)
         previous = self._previous.gradient(closure) if self._previous else None
         loss = None
@@ -112,11 +114,13 @@ class Optimizer(torch.optim.Optimizer):
             proposals.adopt_step_size(self.param_groups, self.defaults, job.step.size)
         self._schedulers.before_round(done, carried.scheduler_steps)
         groups = self.param_groups[: participant.state.manifest.groups]
-        proposal = proposals.propose(groups, job, done)
-        proposal.scheduler_steps, proposal.skipped = self._schedulers.steps, gradient is None
+        message = Upstream()
+        update, skipped = message.update, gradient is None
+        size = proposals.propose(groups, job, done, update)
+        update.scheduler_steps, update.skipped = self._schedulers.steps, skipped
         eta = proposals.eta(groups, job, done)
-        self._session.step(Observation(gradient, eta, proposal.step_sizes[0], previous), proposal)
-        self._schedulers.after_round(self.round, carried.scheduler_steps, skipped=proposal.skipped)
+        self._session.step(Observation(gradient, eta, size, previous), message)
+        self._schedulers.after_round(participant.round, carried.scheduler_steps, skipped=skipped)
         return loss
 
     def batches(self, loader: Iterable[Batch], rounds: int | None = None) -> Iterator[Batch]:
@@ -200,6 +204,8 @@ class Optimizer(torch.optim.Optimizer):
         with link.closing_on_failure():
             self.defaults.update(proposals.defaults(link.join()))
             open_sessions.require_none(link.run)
+            if binding.x.is_cpu:
+                load_kernels(link.job)
             self._session = Session(link, binding, holdings, self._loop)
         for group in self.param_groups:
             group.update(self.defaults | group)

@@ -13,6 +13,7 @@ from ef21.common.manifest import FROZEN, allocate, tensor_key
 from ef21.common.methods.base import Observation
 from ef21.common.methods.channel import Outbox
 from ef21.common.payload import Payload
+from ef21.common.replica import Replica
 from ef21.common.settings.job import Job
 from ef21.common.shared_state import SharedState
 from ef21.common.wire import buffers, failures, shares, spans, vectors
@@ -42,9 +43,9 @@ class Participant:
         self.id = identity
         self.job = job
         self.binding = binding
-        self.state = SharedState(binding.manifest, job.step, binding.x)
-        self.state.extras = binding.buffers()
         layout = binding.manifest.layout
+        self.state = SharedState(binding.manifest, Replica(layout, job.step, binding.x))
+        self.state.extras = binding.buffers()
         self.method = methods.lookup(job.method.name)(layout, lambda: torch.zeros_like(binding.x))
         self.compressor = compressors.create(
             job.method.uplink,
@@ -53,7 +54,7 @@ class Participant:
             seed=seed,
             adaptive_step=job.step.rule == "adamw",
         )
-        self._outbox = Outbox(self.compressor)
+        self._outbox = Outbox(self.compressor, patient=True)
         self.admitted = False
         """It has had a replica of this run, so its weights are no longer the ones it came with."""
         self.sound = False
@@ -72,7 +73,7 @@ class Participant:
 
     @property
     def round(self) -> int:
-        return self.state.position.round
+        return self.state.history.position.round
 
     @property
     def may_contribute(self) -> bool:
@@ -102,7 +103,7 @@ class Participant:
         return register
 
     def contribute(self, observation: Observation, update: Update, *, last: bool = False) -> None:
-        """Run the method, and complete `update`, which becomes the pending one."""
+        """Run the method, and complete `update`, which becomes the pending one. Then `settle`."""
         assert self.pending is None
         assert self.sequence is not None
         number = self.round + 1
@@ -119,9 +120,13 @@ class Participant:
         if last or number % BUFFER_ROUNDS == 0:
             update.buffers.extend(buffers.encode(self.binding.changed_buffers(self.state.extras)))
         self.sequence += 1
-        update.epoch, update.sequence = self.state.position.epoch, self.sequence
+        update.epoch, update.sequence = self.state.history.position.epoch, self.sequence
         update.round = number
         self.pending = update
+
+    def settle(self) -> None:
+        """Add the last update to g_i, which takes a pass that can overlap its way to the master."""
+        self._outbox.settle()
 
     def leave(self) -> Iterable[Upstream]:
         """Say that the loop has ended, now or as soon as the master can be told."""
@@ -211,7 +216,7 @@ class Participant:
         """The replica has reached the point at which the master admitted this worker."""
         admission, pending = self._admission, self.pending
         self._seated = admission.seated
-        self.binding.batch_norms.follow(self.round, fixed=self.state.carried.statistics_round > 0)
+        self._follow_batch_norms()
         replies: list[Upstream] = []
         if not self._seated:
             replies.append(Upstream(ready=Ready(round=self.round)))
@@ -228,11 +233,12 @@ class Participant:
         if broadcast.buffers:
             names = (state.manifest.buffers[buffer.index].name for buffer in broadcast.buffers)
             self.binding.load({name: state.extras[name] for name in names})
-        self.binding.batch_norms.follow(self.round, fixed=self.state.carried.statistics_round > 0)
-        if broadcast.HasField("step") and self.job.step.fade:
-            state.replica.fade(self.method.state["estimate"])
-        if broadcast.HasField("step") and self.id not in broadcast.absent:
-            self.pending = None
+        self._follow_batch_norms()
+        if broadcast.HasField("step"):
+            if self.job.step.fade:
+                state.replica.fade(self.method.state["estimate"])
+            if self.id not in broadcast.absent:
+                self.pending = None
         if broadcast.HasField("roster"):
             self.method.rebase(state.replica.estimate, self._take_back())
             self.sequence = 0
@@ -247,6 +253,11 @@ class Participant:
         if self._seated or self.leaving:
             return ()
         return [Upstream(ready=Ready(round=self.round))]
+
+    def _follow_batch_norms(self) -> None:
+        if self.state.manifest.buffers:
+            fixed = self.state.carried.statistics_round > 0
+            self.binding.batch_norms.follow(self.round, fixed=fixed)
 
     def _take_back(self) -> Payload:
         pending, self.pending = self.pending, None

@@ -33,22 +33,28 @@ def check_group(group: Group) -> None:
         raise InputError(f"{key} cannot differ between parameter groups; pass it as a keyword")
 
 
-def propose(groups: Sequence[Group], job: Job, done: int) -> Update:
-    """An update that holds the step which this worker expects after `done` rounds."""
+def propose(groups: Sequence[Group], job: Job, done: int, into: Update) -> float:
+    """State the step that this worker expects after `done` rounds. Return the first group's γ."""
     factor = schedules.step_factor(job.step, done, job.rounds)
-    sizes = [factor * float(group["lr"]) for group in groups]
-    decays = [float(group["weight_decay"]) for group in groups]
-    if not all(0 <= number <= 1e30 for number in sizes + decays):
-        raise InputError(f"lr {sizes} and weight decay {decays} must be finite and not negative")
+    sizes, decays = [], []
+    for group in groups:
+        sizes.append(size := factor * float(group["lr"]))
+        decays.append(decay := float(group["weight_decay"]))
+        if not (0 <= size <= 1e30 and 0 <= decay <= 1e30):
+            raise InputError(f"lr {size} and weight decay {decay} must be finite and not negative")
     if len(set(sizes)) > 1 and methods.lookup(job.method.name).carries_step:
         raise InputError(f"{job.method.name} needs one lr for all parameter groups")
-    return Update(step_sizes=sizes, weight_decays=decays if any(decays) else ())
+    into.step_sizes.extend(sizes)
+    if any(decays):
+        into.weight_decays.extend(decays)
+    return sizes[0]
 
 
 def eta(groups: Sequence[Group], job: Job, done: int) -> float:
     momentum = groups[0]["momentum"]
-    if not 0 <= momentum < 1 or any(group["momentum"] != momentum for group in groups):
-        raise InputError("all parameter groups need the same momentum, in [0, 1)")
+    for group in groups:
+        if not 0 <= momentum == group["momentum"] < 1:
+            raise InputError("all parameter groups need the same momentum, in [0, 1)")
     # 1 − (1 − η) is not always η.
     unchanged = math.isclose(1 - momentum, job.method.eta, rel_tol=1e-9)
     weight = job.method.eta if unchanged else 1 - float(momentum)

@@ -8,7 +8,8 @@ from ef21.common.errors import InputError
 from ef21.common.files import replacing
 from ef21.common.manifest import Manifest
 from ef21.common.run_folder import RunFolder
-from ef21.common.tensor_files import as_bytes, as_tensor, prefixed
+from ef21.common.tensor_files import prefixed
+from ef21.common.wire.spans import as_bytes, as_tensor
 from ef21.v1.master_pb2 import Register
 from ef21.v1.round_pb2 import Update
 from ef21.worker.participant import Participant

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from ef21.common.methods.base import Observation
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import as_toml
 from ef21.v1.master_pb2 import Upstream
-from ef21.v1.round_pb2 import Update
 from ef21.worker import saved_state
 from ef21.worker.binding import Binding
 from ef21.worker.connection import Connection
@@ -36,6 +35,24 @@ class Holdings:
     agreement: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class _Guard:
+    """Holds the turn, and hangs up on any exception."""
+
+    turn: "threading.RLock"
+    abandon: Callable[[BaseException], None]
+
+    def __enter__(self) -> None:
+        self.turn.acquire()
+
+    def __exit__(self, _kind: object, cause: BaseException | None, _traceback: object) -> None:
+        try:
+            if cause is not None:
+                self.abandon(cause)
+        finally:
+            self.turn.release()
+
+
 class Session:
     """The caller's thread does all the work. While it is away in user code, a second thread mends
     a broken connection as far as registering, which keeps the seat and touches no tensor.
@@ -54,6 +71,7 @@ class Session:
         self.closed = False
         self._registered_on: Connection | None = None
         self._turn = threading.RLock()
+        self._guard = _Guard(self._turn, self.abandon)
         self._resumed = time.perf_counter()
 
     @property
@@ -67,7 +85,7 @@ class Session:
 
     def start(self) -> None:
         """Wait for a seat, first completing the round in which this worker was stopped."""
-        with self._guard():
+        with self._guard:
             if (home := self._link.home) and home.record:
                 self._loop.load_state(saved_state.restore(home.folder, self.participant))
             self._await_turn()
@@ -76,36 +94,41 @@ class Session:
     def await_turn(self) -> None:
         """A loop that met its horizon while resting is not due as soon as it goes on."""
         if not self.closed:
-            with self._guard():
+            with self._guard:
                 self._await_turn()
 
-    def step(self, observation: Observation, proposal: Update) -> None:
-        """Play one round: contribute, then follow the broadcasts until this worker is due again."""
+    def step(self, observation: Observation, message: Upstream) -> None:
+        """Play one round: complete the update in `message`, send it, and follow the broadcasts."""
         participant, number = self.participant, self.participant.round
         began = time.perf_counter()
-        if self.closed or self.at_end:
+        if self.closed or self._ends_by(number):
             self.close()
             raise RunEnded(f"the run has ended, after {number} rounds")
-        proposal.compute_microseconds = round(1e6 * (began - self._resumed))
-        with self._guard():
+        message.update.compute_microseconds = round(1e6 * (began - self._resumed))
+        with self._guard:
             while True:
-                message = Upstream(update=proposal)
-                participant.contribute(observation, message.update, last=self._ends_by(number + 1))
-                now = time.perf_counter()
-                message.update.compress_microseconds = round(1e6 * (now - began))
-                self._link.raise_if_stopping()
-                self._send([*self.reporter.due(number, now), message])
+                update = message.update
+                try:
+                    participant.contribute(observation, update, last=self._ends_by(number + 1))
+                    now = time.perf_counter()
+                    update.compress_microseconds = round(1e6 * (now - began))
+                    self._link.raise_if_stopping()
+                    self._send([*self.reporter.due(number, now), message])
+                finally:
+                    participant.settle()
                 self._await_turn()
                 if participant.round > number or self.at_end:
                     break
                 # A roster without a step has discarded the update, so what it held is sent again.
-                observation = replace(observation, gradient=None)
+                observation, message = replace(observation, gradient=None), Upstream(update=update)
+                message.update.ClearField("vector")
+                message.update.ClearField("buffers")
             self.reporter.confirm()
 
     def close(self) -> None:
         """Leave the run, and keep the results if there is a folder for them."""
         if not self.closed:
-            with self._guard():
+            with self._guard:
                 self._send([*self.reporter.take(), *self.participant.leave()])
                 self._follow(lambda: False)
 
@@ -128,15 +151,6 @@ class Session:
         binding = self.participant.binding
         frozen = {spec.name: binding.tensor(spec.name) for spec in binding.manifest.frozen}
         tensor_files.write_model(path, self.participant.state, self._data.agreement, frozen)
-
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        with self._turn:
-            try:
-                yield
-            except BaseException as cause:
-                self.abandon(cause)
-                raise
 
     def _ends_by(self, number: int) -> bool:
         rounds, horizon = self._link.job.rounds, self.horizon
@@ -162,7 +176,8 @@ class Session:
                     connection.send(list(self.reporter.unconfirmed))
                 if participant.finish is not None:
                     connection.send(self.reporter.take())
-                connection.send(replies)
+                if replies:
+                    connection.send(replies)
                 connection.round = participant.round
             except TryAgain as cause:
                 self._drop(cause)

@@ -74,6 +74,10 @@ def register(name: str) -> Callable[[_Class], _Class]:
     return enter
 
 
+def is_built_in(spec: str) -> bool:
+    return spec.partition(":")[0] in _RESERVED
+
+
 def create(
     spec: str,
     layout: Layout,

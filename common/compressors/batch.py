@@ -35,7 +35,7 @@ def send_rows(
         indices,
         values,
         np.empty(len(values), np.int16),
-        np.empty(len(values), np.uint32),
+        np.empty(0, np.uint8),
     )
     if not finite:
         toolkit.diverged()

@@ -15,7 +15,7 @@ from ef21.common.compressors.base import Compressor, Residual, Setup
 from ef21.common.compressors.blockwise import BLOCK
 from ef21.common.compressors.budget import shared_out
 from ef21.common.errors import InputError
-from ef21.common.kernels.backend import Matrix, Span
+from ef21.common.kernels.backend import Backend, Matrix, Span
 from ef21.common.kernels.loops import factors
 from ef21.common.layout import Slot
 from ef21.common.payload import MAX_RANK, Factors, Part, Payload, Values
@@ -74,10 +74,16 @@ class Factorizer(Compressor):
 
     def compress(self, residual: Residual) -> Payload:
         backend = kernels.backend_for(residual.target)
-        matrices = self._in_use()
         parts: list[Part] = []
         for span, numbers in zip(self._dense, backend.read(residual, self._dense), strict=True):
             parts += toolkit.dense_payload(numbers, self.value_bits, span.start)
+        if self._matrices:
+            parts += self._factorize(residual, backend)
+        residual.gradient = None
+        return tuple(parts)
+
+    def _factorize(self, residual: Residual, backend: Backend) -> list[Part]:
+        matrices = self._in_use()
         for matrix in matrices:
             self._noise_seed = (self._noise_seed + _SEED_STRIDE) % (1 << 32)
             factors.refresh(matrix.right, self._noise_seed)
@@ -88,11 +94,9 @@ class Factorizer(Compressor):
             backend.multiply_transposed(residual, matrices)
             _orthonormalize(matrix.right for matrix in matrices)
             backend.multiply(residual, matrices)
-        lefts = [self._settle_left(matrix) for matrix in matrices]
+        lefts = list(map(self._settle_left, matrices))
         backend.multiply_transposed(residual, matrices)
-        for matrix, left in zip(matrices, lefts, strict=True):
-            parts += self._settle_right(matrix, left)
-        return tuple(parts)
+        return [part for parts in map(self._settle_right, matrices, lefts) for part in parts]
 
     def _ranks(self) -> list[int]:
         """How many of each matrix's directions to send, before `share` applies."""

@@ -1,6 +1,7 @@
 """The CPU backend: checks sizes, and hands tensors to the compiled loops as NumPy views."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,8 @@ from ef21.common.payload import Dense, Factors, Payload
 _NOTHING = np.empty(0, np.float32)
 _LANES = 256
 
-
-def _view(tensor: Tensor) -> Floats:
-    return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+_view: Callable[[Tensor], Floats] = methodcaller("numpy", force=True)
+"""It shares the memory of a tensor on the CPU, even of one that requires a gradient."""
 
 
 def _vectors(target: Tensor, estimate: Tensor | None) -> tuple[Floats, Floats]:
@@ -34,12 +34,11 @@ def _operands(
     target, estimate = _vectors(residual.target, residual.estimate)
     operands = []
     for start, end, piece, skip in spans:
-        gradient = _NOTHING
+        own, gradient = target[start:end], _NOTHING
         if residual.gradient is not None:
             gradient = _view(residual.gradient[piece])[skip : skip + end - start].ravel()
-            require_fit(gradient.shape == (end - start,))
-        require_fit(end <= len(target))
-        operands.append((target[start:end], estimate[start:end], gradient, float(residual.eta)))
+        require_fit(len(own) == end - start and (gradient is _NOTHING or len(gradient) == len(own)))
+        operands.append((own, estimate[start:end], gradient, float(residual.eta)))
     return operands
 
 
@@ -89,7 +88,8 @@ class Cpu(Backend):
         elementwise.fade(_view(vector), share)
 
     def all_finite(self, pieces: Sequence[Tensor]) -> bool:
-        return all(elementwise.peak_magnitude(_view(piece).ravel()) < INFINITE for piece in pieces)
+        peaks = map(elementwise.peak_magnitude, map(np.ndarray.ravel, map(_view, pieces)))
+        return bool(max(peaks) < INFINITE)
 
     def squared_distance(self, target: Tensor, estimate: Tensor | None) -> float:
         lanes = np.zeros(_LANES)

@@ -19,18 +19,21 @@ from ef21.common.payload import Payload
 class Channel(Protocol):
     """Carries a worker's message to the master. All that is sent in one round adds up."""
 
-    def send(self, residual: Residual, unit: float = 1.0) -> int:
+    def send(self, residual: Residual, unit: float = 1.0, *, last: bool = False) -> int:
         """Send c = unit·C(residual / unit), and shrink the residual by exactly c.
 
         c is added to the estimate or, where there is none, subtracted from the target. A unit of
         zero sends nothing. Returns how many values c holds: K, for Top-K.
+
+        With `last`, the method is done with its vectors for this round, so the residual may shrink
+        later, while c is on its way.
         """
 
     def send_whole(self, vector: Tensor) -> None:
         """Send a vector in float32, uncompressed."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Observation:
     """What a worker knows in one round."""
 

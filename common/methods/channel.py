@@ -18,16 +18,19 @@ SMALLEST_UNIT = 1e-30
 class Outbox:
     """A `Channel` for vectors of shape (d,)."""
 
-    def __init__(self, compressor: Compressor) -> None:
+    def __init__(self, compressor: Compressor, *, patient: bool = False) -> None:
+        """A `patient` one leaves the delivery of a method's last message to `settle`."""
         self.compressor = compressor
         self.measure = False
         """Set it to have the coming round's `error` measured. `take` clears it."""
         self.error: float | None = None
         """‖r − c‖² / ‖r‖² in the last measured round, for the residual r and the message c."""
         self._parts: list[Part] = []
+        self._patient = patient
+        self._undelivered: tuple[Residual, Payload] | None = None
 
-    def send(self, residual: Residual, unit: float = 1.0) -> int:
-        if isinstance(residual.gradient, OnDemand):
+    def send(self, residual: Residual, unit: float = 1.0, *, last: bool = False) -> int:
+        if type(residual.gradient) is OnDemand:
             # A compressor's fused pass would hold all the pieces at once.
             parts = self.compressor.layout.split(residual.target)
             for part, piece in zip(parts, residual.gradient, strict=True):
@@ -37,8 +40,9 @@ class Outbox:
             payload = self.compressor.compress(residual)
         else:
             payload = self._in_units(residual, unit)
-        left = toolkit.deliver(residual, payload, measure=self.measure)
-        if left is not None:
+        if last and self._patient and not self.measure:
+            self._undelivered = residual, payload
+        elif (left := toolkit.deliver(residual, payload, measure=self.measure)) is not None:
             # Each further message of a round shrinks what the earlier ones left.
             self.error = left * self.error if self._parts and self.error is not None else left
         self._parts += payload
@@ -55,6 +59,11 @@ class Outbox:
         self._parts.clear()
         self.measure = False
         return payload
+
+    def settle(self) -> None:
+        if undelivered := self._undelivered:
+            self._undelivered = None
+            toolkit.deliver(*undelivered)
 
     def _in_units(self, residual: Residual, unit: float) -> Payload:
         owed = toolkit.evaluate(residual)

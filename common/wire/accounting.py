@@ -1,11 +1,9 @@
 """What a message is for, and how its bytes divide, for the ledger."""
 
-from collections.abc import Iterable
-
 from ef21.common.ledger import Entry, Kind
 from ef21.common.wire import vectors
 from ef21.v1.master_pb2 import Downstream, Upstream
-from ef21.v1.vector_pb2 import Vector
+from ef21.v1.round_pb2 import Broadcast
 
 _CONTROL = ("progress", "heartbeat", "leave", "finish", "farewell", "failure")
 
@@ -15,13 +13,11 @@ def classify(
 ) -> Entry:
     """Label a message of `size` bytes. Joining is `setup` the first time, and `resync` after."""
     name = message.WhichOneof("kind")
-    if isinstance(message, Upstream) and name == "update":
-        return Entry("round", message.update.round, size, *_split([message.update.vector]))
-    if isinstance(message, Downstream) and name == "broadcast":
-        broadcast = message.broadcast
-        values, indices = _split(term.vector for term in broadcast.terms)
-        kind: Kind = "round" if broadcast.HasField("step") else "control"
-        return Entry(kind, broadcast.round, size, values + len(broadcast.step.x), indices)
+    if name == "update" and isinstance(message, Upstream):
+        update = message.update
+        return Entry("round", update.round, size, *vectors.count_bytes(update.vector))
+    if name == "broadcast" and isinstance(message, Downstream):
+        return _classify_broadcast(message.broadcast, size)
     if name == "report":
         return Entry("evaluation", current_round, size)
     if name in _CONTROL:
@@ -29,10 +25,10 @@ def classify(
     return Entry("resync" if returning else "setup", current_round, size)
 
 
-def _split(all_vectors: Iterable[Vector]) -> tuple[int, int]:
-    values = indices = 0
-    for vector in all_vectors:
-        value_bytes, index_bytes = vectors.count_bytes(vector)
-        values += value_bytes
-        indices += index_bytes
-    return values, indices
+def _classify_broadcast(broadcast: Broadcast, size: int) -> Entry:
+    values, indices = len(broadcast.step.x), 0
+    for term in broadcast.terms[:]:
+        value_bytes, index_bytes = vectors.count_bytes(term.vector)
+        values, indices = values + value_bytes, indices + index_bytes
+    kind: Kind = "round" if broadcast.HasField("step") else "control"
+    return Entry(kind, broadcast.round, size, values, indices)

@@ -5,6 +5,7 @@ import numpy as np
 from ef21.common.errors import Diverged, ProtocolError
 from ef21.common.replica import Change, Step
 from ef21.common.wire import vectors
+from ef21.v1 import round_pb2
 from ef21.v1.round_pb2 import Broadcast
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -19,9 +20,9 @@ def encode_change(change: Change, into: Broadcast) -> None:
 def decode_change(broadcast: Broadcast, size: int) -> Change:
     terms = []
     for term in broadcast.terms[:]:
-        if not abs(term.weight) <= 1:
+        if not -1 <= (weight := term.weight) <= 1:
             raise ProtocolError("a broadcast has a weight outside [-1, 1]")
-        terms.append((term.weight, vectors.decode(term.vector, size)))
+        terms.append((weight, vectors.decode(term.vector, size)))
     return Change(tuple(terms), broadcast.from_zero)
 
 
@@ -29,13 +30,12 @@ def encode_step(step: Step, into: Broadcast) -> None:
     if not _finite(step):
         raise Diverged("the step is no longer finite")
     into.step.rates.extend(step.rates)
-    if any(keep != 1 for keep in step.keeps):
+    if step.keeps != (1,) * len(step.keeps):
         into.step.keeps.extend(step.keeps)
     into.step.correction = step.correction
 
 
-def decode_step(broadcast: Broadcast, groups: int) -> Step:
-    wire = broadcast.step
+def decode_step(wire: round_pb2.Step, groups: int) -> Step:
     step = Step(tuple(wire.rates[:]), tuple(wire.keeps[:]) or (1.0,) * groups, wire.correction)
     if not (len(step.rates) == len(step.keeps) == groups and _finite(step)):
         raise ProtocolError("a step needs one finite rate for each parameter group")
@@ -43,4 +43,4 @@ def decode_step(broadcast: Broadcast, groups: int) -> Step:
 
 
 def _finite(step: Step) -> bool:
-    return all(abs(s) <= _FLOAT32_MAX for s in (*step.rates, *step.keeps, step.correction))
+    return all(map(_FLOAT32_MAX.__ge__, map(abs, (*step.rates, *step.keeps, step.correction))))

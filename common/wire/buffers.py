@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 
-import torch
 from torch import Tensor
 
 from ef21.common.errors import ProtocolError
 from ef21.common.manifest import Manifest, allocate
-from ef21.common.wire.spans import byte_view
+from ef21.common.wire.spans import as_bytes, as_tensor, byte_view
 from ef21.v1.model_pb2 import Buffer
 
 
 def encode(buffers: Mapping[int, Tensor]) -> list[Buffer]:
-    return [Buffer(index=i, data=byte_view(t).cpu().numpy().tobytes()) for i, t in buffers.items()]
+    return [Buffer(index=i, data=as_bytes(byte_view(t))) for i, t in buffers.items()]
 
 
 def decode(buffers: Iterable[Buffer], manifest: Manifest) -> dict[int, Tensor]:
@@ -22,10 +21,10 @@ def decode(buffers: Iterable[Buffer], manifest: Manifest) -> dict[int, Tensor]:
         if spec is None or buffer.index in decoded:
             raise ProtocolError("a buffer is unknown or repeated")
         tensor = decoded[buffer.index] = allocate(spec)
-        data = bytearray(buffer.data)
-        if not data or len(data) != tensor.nbytes:
+        data = as_tensor(buffer.data)
+        if not len(data) or len(data) != tensor.nbytes:
             raise ProtocolError(f"the buffer {spec.name} has the wrong size")
-        byte_view(tensor).copy_(torch.frombuffer(data, dtype=torch.uint8))
+        byte_view(tensor).copy_(data)
         if tensor.isnan().any():
             raise ProtocolError(f"the buffer {spec.name} holds NaN")
     return decoded

@@ -19,6 +19,16 @@ def byte_view(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
+def as_tensor(data: bytes) -> Tensor:
+    if not data:
+        return torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy(force=True).tobytes()
+
+
 def blocks(tensor: Tensor, size: int = 1 << 24) -> Iterator[memoryview]:
     """The tensor's bytes, brought to the host a block at a time."""
     for block in byte_view(tensor).split(size):
@@ -48,7 +58,7 @@ class SpanWriter:
         if self.done or not 0 < len(data) <= len(self._unfilled[0]):
             raise ProtocolError("a slice does not fit the span that is due")
         target = self._unfilled.popleft()
-        target[: len(data)] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        target[: len(data)] = as_tensor(data)
         if len(data) < len(target):
             self._unfilled.appendleft(target[len(data) :])
 

@@ -33,7 +33,7 @@ class Links:
             compressor = self._compressor(self.downlink_name, job.seed)
             self._downlink = CompressedDownlink(compressor, replica.estimate)
 
-    def send(self, residual: Residual, unit: float = 1.0) -> int:
+    def send(self, residual: Residual, unit: float = 1.0, *, last: bool = False) -> int:
         counts = [box.send(_row(residual, i), unit) for i, box in enumerate(self._outboxes)]
         self.traffic.values_up += sum(counts)
         return max(counts)
@@ -94,7 +94,7 @@ class BatchedLinks(Links):
         self._offers_rows = "send_rows" in vars(type(self._shared))
         self._outboxes_used = False
 
-    def send(self, residual: Residual, unit: float = 1.0) -> int:
+    def send(self, residual: Residual, unit: float = 1.0, *, last: bool = False) -> int:
         costs = None
         if self._offers_rows and unit == 1:
             costs = self._shared.send_rows(residual, self._weights, self._total)

@@ -229,7 +229,7 @@ def _shared_state(simulation: Simulation) -> SharedState:
     for name, buffer in buffers.items():
         dtype = str(buffer.dtype).removeprefix("torch.")
         specs.append(TensorSpec(name=name, shape=buffer.shape, dtype=dtype, role=BUFFER))
-    state = SharedState(Manifest(specs), simulation.job.step, simulation.replica.x)
+    state = SharedState(Manifest(specs), simulation.replica)
     state.extras = buffers
     state.history = History(Position(simulation.done, 0))
     return state

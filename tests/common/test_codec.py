@@ -75,7 +75,7 @@ def test_indices_survive_and_follow_the_specification(places):
     message = encoded(Sparse(0, indices, Values(np.ones(len(indices), F))))
     gaps = read_symbols(message.parts[0].gaps, len(indices))
     assert (np.cumsum(np.add(gaps, 1)) - 1).tolist() == sorted(places)
-    assert rice.measure(np.array(gaps, np.uint32)) == len(message.parts[0].gaps)
+    assert rice.write_indices(indices, np.empty(0, np.uint8)) == len(message.parts[0].gaps)
     assert vectors.decode(message, MAX_MODEL_ENTRIES)[0].indices.tolist() == sorted(places)
 
 
@@ -84,7 +84,7 @@ def test_a_damaged_stream_is_refused_exactly_when_the_specification_says_so():
     for _ in range(1500):
         count = int(rng.integers(1, 140))
         indices = np.cumsum(rng.geometric(10 ** -rng.uniform(0, 6), count)).astype(np.uint32)
-        stream = bytearray(packing.pack(Sparse(0, indices, Values(np.ones(count, F)))).gaps)
+        stream = bytearray(packing.pack(Sparse(0, indices, Values(np.ones(count, F))))[2])
         stream[rng.integers(len(stream))] ^= 1 << rng.integers(8)
         gaps = read_symbols(stream, count)
         outcomes.append(gaps is not None and sum(gaps) + count <= MAX_MODEL_ENTRIES)
@@ -105,7 +105,8 @@ def test_every_shape_survives_and_is_relayed_without_coding_it_again(dtype, monk
     message = encoded(*payload)
     decoded = vectors.decode(message, 100)
     same_bits(expanded(decoded, 100), expanded(payload, 100))
-    monkeypatch.delattr(rice, "write")
+    monkeypatch.delattr(rice, "write_codes")
+    monkeypatch.delattr(rice, "write_indices")
     assert encoded(*decoded) == message
     assert packing.packed_size(decoded) == sum(vectors.count_bytes(message)) + 3 * 16
     assert abs(packing.packed_size(payload) - message.ByteSize()) <= 12

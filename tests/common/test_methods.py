@@ -72,7 +72,7 @@ def test_two_steps_derived_by_hand(name):
 class TwoPeers:
     """Top-1 for each row, written naively."""
 
-    def send(self, residual, unit=1.0):
+    def send(self, residual, unit=1.0, *, last=False):
         for target, estimate in zip(residual.target, residual.estimate, strict=True):
             largest = (target - estimate).abs().argmax()
             estimate[largest] = target[largest]

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
@@ -90,6 +91,22 @@ def _view_as(element: Any) -> Any:
 
 flat = _view_as(numba.float32)
 as_words = _view_as(numba.uint64)
+
+
+def on_stack(length: int) -> Any:
+    """Define a way to get that many uint32, which last until the function that asks returns."""
+    line = numba.types.Array(numba.uint32, 1, "C")
+
+    def define(_context: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+            array = context.make_array(line)(context, builder)
+            data = cgutils.alloca_once(builder, ir.IntType(32), length)
+            populate_array(array, data, [cgutils.intp_t(length)], [cgutils.intp_t(4)], 4, None)
+            return array._getvalue()
+
+        return line(), generate
+
+    return intrinsic(define)
 
 
 def _count_zeros(instruction: str) -> Any:

@@ -23,7 +23,7 @@ def send(
     indices: Indices,
     values: Floats,
     codes: Codes,
-    symbols: rice.Symbols,
+    no_stream: rice.Stream,
 ) -> bool:
     """Send each row's k largest entries, or with k = 0 all of them.
 
@@ -50,8 +50,7 @@ def send(
             count = drop_zeros(indices, codes[:count]) if k else count * (step != 0)
             for j in range(count):
                 values[j] = codes[j]
-            rice.fold_codes(codes[:count], symbols)
-            costs[1, row] = rice.measure(symbols[:count])
+            costs[1, row] = rice.write_codes(codes[:count], no_stream)[1]
         if np.isnan(step):
             return False
         weight = np.float64(weights[row])
@@ -59,8 +58,7 @@ def send(
         if k and count:
             add_sparse(shrunk, indices, values[:count], step, sign)
             add_sparse(total, indices, values[:count], step, weight)
-            rice.fold_indices(indices[:count], symbols)
-            costs[2, row] = rice.measure(symbols[:count])
+            costs[2, row] = rice.write_indices(indices[:count], no_stream)
         else:
             add_dense(shrunk, values[:count], step, sign)
             add_dense(total, values[:count], step, weight)
