@@ -32,7 +32,7 @@ class Endpoint:
 
 
 class Connection:
-    """Sending never blocks or fails. A broken stream shows in `receive`, as `TryAgain`."""
+    """Sending never waits for the link. A broken stream shows in `receive`, as `TryAgain`."""
 
     def __init__(self, endpoint: Endpoint, silence: float, *, returning: bool) -> None:
         self.silence = silence
@@ -60,6 +60,10 @@ class Connection:
     @property
     def broken(self) -> bool:
         return self._call.status is not None
+
+    @property
+    def interrupted(self) -> bool:
+        return self._call.interrupted
 
     def send(self, messages: Iterable[Upstream]) -> None:
         if messages:
@@ -135,6 +139,7 @@ class Connection:
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
             self._ticks += 1
+            self._call.poll()
             if self._ticks % _FLUSH_TICKS == 0:
                 self._book.flush()
             since = self._waiting_since

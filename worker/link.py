@@ -23,6 +23,7 @@ log = logging.getLogger("ef21")
 _FIRST_WAIT_SECONDS = 60.0
 _GREETING_SECONDS = 20.0
 _FLUSH_SECONDS = 10.0
+_CALL_BACK_SECONDS = 3.0
 _LONGEST_PAUSE_SECONDS = 1.0
 
 
@@ -105,6 +106,9 @@ class Link:
         """Hang up, telling the master of an `error` so that it need not wait for this worker."""
         connection, self._connection = self._connection, None
         try:
+            if connection is not None and error is not None and connection.interrupted:
+                connection.close()
+                connection = self._call_back()
             if connection is not None:
                 if error is not None:
                     connection.send([Upstream(failure=failures.encode(error))])
@@ -120,6 +124,15 @@ class Link:
         except BaseException as cause:
             self.close(cause if isinstance(cause, Error) else None)
             raise
+
+    def _call_back(self) -> Connection | None:
+        """Ctrl-C has ended the stream, and the master would hold the seat for its grace period."""
+        try:
+            return self.dial_once(_CALL_BACK_SECONDS)
+        except (Error, RunStopped):
+            return None
+        finally:
+            self._connection = None
 
     def _dial(self) -> Connection:
         address, wait = self._endpoint.address, self._endpoint.wait

@@ -1,12 +1,11 @@
 """The two ends of a bidirectional call, on the layer that grpcio's Python API is written in.
 
 That API passes each message through a further thread or task, and waking those costs more than all
-the rest of a small round. Here whoever has a frame starts sending it, and one thread collects the
-completions. The layer is private to grpcio, so only this module touches it, and pyproject.toml
-admits only the releases that it has been tested with.
+the rest of a small round. Here whoever has a frame starts sending it, and whoever waits for one
+collects the completions. The layer is private to grpcio, so only this module touches it, and
+pyproject.toml admits only the releases that it has been tested with.
 """
 
-import queue
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
@@ -47,7 +46,7 @@ class _End(ABC):
             self._send_next()
 
     @abstractmethod
-    def cancel(self) -> None: ...
+    def _give_up(self) -> None: ...
 
     @abstractmethod
     def _start_sending(self, operations: tuple[Any]) -> None: ...
@@ -68,20 +67,21 @@ class _End(ABC):
             self._finish_sending()
         except BaseException:
             # With a frame missing, nothing that follows could be understood.
-            self.cancel()
+            self._give_up()
             raise
 
 
 class ClientCall(_End):
-    """Any thread may send or cancel, and one at a time may receive."""
+    """It has no thread. Queued frames move on only while someone is in `receive` or `poll`."""
 
     def __init__(self, channel: Any, method: str, metadata: Iterable[tuple[str, str]]) -> None:
         super().__init__()
         self.status: Status | None = None
-        """How the call ended, once it has."""
-        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._receiving = False
-        self._fault: Exception | None = None
+        """How the call ended, once that is known."""
+        self.interrupted = False
+        """An exception, such as Ctrl-C's, has struck inside grpcio and so ended the call."""
+        self._frame: bytes | None = None
+        self._collecting = threading.RLock()
         headers = _core.SendInitialMetadataOperation(tuple(metadata), _NO_FLAGS)
         batches = (
             ((headers, _core.ReceiveStatusOnClientOperation(_NO_FLAGS)), self._ended),
@@ -90,33 +90,52 @@ class ClientCall(_End):
         self._call = channel._channel.segregated_call(
             _NO_FLAGS, method.encode(), None, None, None, None, batches
         )
-        # Not the caller's thread, where Ctrl-C could lose a completion inside grpcio.
-        self._collector = threading.Thread(target=self._collect, name="ef21-call", daemon=True)
-        self._collector.start()
 
     def receive(self) -> bytes | None:
         """Wait for a frame, or return None if the call has ended.
 
-        Nothing is read ahead, so a receiver that falls behind holds the sender back. If making a
-        frame to be sent has failed in the background, that error is raised here.
+        Nothing is read ahead, so a receiver that falls behind holds the sender back.
         """
-        if not self._receiving and self._inbox.empty():
-            self._receiving = True
-            self._call.operate((_core.ReceiveMessageOperation(_NO_FLAGS),), self._received)
-        frame = self._inbox.get()
-        if frame is None:
-            self._inbox.put(None)
-            if fault := self._fault:
-                self._fault = None
-                raise fault
+        if self.interrupted:
+            return None
+        with self._collecting:
+            try:
+                self._call.operate((_core.ReceiveMessageOperation(_NO_FLAGS),), self._received)
+                while self._frame is None and self.status is None:
+                    event = self._call.next_event()
+                    event.tag(event)
+                while self._frame is None and self._collect_ready():
+                    pass
+            except BaseException:
+                self._give_up()
+                raise
+            frame, self._frame = self._frame, None
         return frame
+
+    def poll(self) -> None:
+        """Send what can be sent, and notice the call's end, unless another thread is doing so."""
+        if self._collecting.acquire(blocking=False):
+            try:
+                self._collect_ready()
+            except Exception:
+                # If it lasts, the caller's own thread meets it on the next call.
+                self._give_up()
+            finally:
+                self._collecting.release()
 
     def cancel(self) -> None:
         self._call.cancel(_core.StatusCode.cancelled, "cancelled")
 
     def close(self) -> None:
         self.cancel()
-        self._collector.join()
+        while self.receive() is not None:
+            pass
+
+    def _give_up(self) -> None:
+        # A completion may be lost, or grpcio may have freed their queue.
+        self.interrupted = True
+        self.status = self.status or Status(grpc.StatusCode.CANCELLED, "interrupted")
+        self.cancel()
 
     def _start_sending(self, operations: tuple[Any]) -> None:
         self._call.operate(operations, self._sent)
@@ -124,27 +143,21 @@ class ClientCall(_End):
     def _finish_sending(self) -> None:
         self._call.operate((_core.SendCloseFromClientOperation(_NO_FLAGS),), _ignore)
 
-    def _collect(self) -> None:
-        while self.status is None:
-            event = self._call.next_event()
-            event.tag(event)
+    def _collect_ready(self) -> bool:
+        """Handle the completions so far, without waiting. False means that none can follow."""
         # An empty batch completes at once, and is refused when no other is outstanding.
-        while self._call.operate((), None):
-            while (event := self._call.next_event()).tag is not None:
-                event.tag(event)
-        self._inbox.put(None)
+        if self.interrupted or not self._call.operate((), None):
+            return False
+        while (event := self._call.next_event()).tag is not None:
+            event.tag(event)
+        return True
 
     def _sent(self, event: Any) -> None:
-        try:
-            if event.success:
-                self._send_next()
-        except Exception as fault:
-            self._fault = fault
+        if event.success:
+            self._send_next()
 
     def _received(self, event: Any) -> None:
-        if (frame := event.batch_operations[0].message()) is not None:
-            self._receiving = False
-            self._inbox.put(frame)
+        self._frame = event.batch_operations[0].message()
 
     def _ended(self, event: Any) -> None:
         trailers = event.batch_operations[1]
@@ -176,7 +189,7 @@ class ServerCall(_End):
         """Return False, and never call it, if the call is over already."""
         return self.context.add_callback(lambda: self._guard(callback))
 
-    def cancel(self) -> None:
+    def _give_up(self) -> None:
         self.context.cancel()
 
     def _start_sending(self, operations: tuple[Any]) -> None:

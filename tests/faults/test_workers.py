@@ -219,6 +219,17 @@ def test_a_loop_that_raises_is_named_at_once(processes, sites):
     assert broken.wait() == 1
 
 
+@pytest.mark.parametrize("events", [{}, {3: ("gate", "open")}], ids=["busy", "waiting"])
+def test_ctrl_c_in_a_step_frees_the_seat_at_once(processes, sites, events):
+    master = processes.server({"workers": 2, "rounds": 10**6, "cluster.grace": 1000.0})
+    other, interrupted = sites.start(master, 0, events=events), sites.start(master, 1)
+    other.expect("at the gate" if events else "seated")
+    time.sleep(0.2)
+    interrupted.signal(signal.SIGINT)
+    assert interrupted.wait() != 0
+    master.expect("worker-1 failed: KeyboardInterrupt")
+
+
 @pytest.mark.parametrize("method", ["ef21-sgdm", "ef14-sgd"])
 def test_a_deadline_closes_rounds_without_a_straggler(processes, sites, method):
     master = processes.server({"workers": 3, "rounds": 30, "cluster.deadline": 0.05})

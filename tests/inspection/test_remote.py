@@ -13,6 +13,8 @@ from typing import get_args
 import pytest
 import torch
 from cluster import PATIENCE, ThreadCluster, read_ledger, read_summary, wait_for
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 
@@ -22,6 +24,8 @@ from ef21.cli.remote import Remote
 from ef21.common import ledger, metrics_log, tensor_files
 from ef21.common.errors import InputError
 from ef21.common.net.address import Address
+from ef21.common.net.calls import ClientCall
+from ef21.common.net.channels import open_channel
 from ef21.common.net.inspection import SERVICE
 from ef21.common.net.runtime import grpc
 from ef21.common.net.tokens import Token
@@ -93,6 +97,26 @@ def test_health_answers_and_leaves_no_trace(ef21, live):
     wait_for(lambda: live.latest.time > before[2])
     assert (read_ledger(live.folder.path), live.folder.events.read_text()) == before[:2]
     assert "token file" in ef21("health", *live.options[:3], "absent/join.token", status=1)
+
+
+def test_health_follows_the_standard(live):
+    with open_channel(live.address, live.master.identity.token, insecure=False) as channel:
+        stub, other = HealthStub(channel), HealthCheckRequest(service="other")
+        assert next(stub.Watch(HealthCheckRequest())).status == HealthCheckResponse.SERVING
+        assert next(stub.Watch(other)).status == HealthCheckResponse.SERVICE_UNKNOWN
+        with pytest.raises(grpc.RpcError) as refusal:
+            stub.Check(other)
+        assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_calls_that_never_send_their_request_hold_nobody_up(ef21, live):
+    with open_channel(live.address, live.master.identity.token, insecure=False) as channel:
+        methods = ("/grpc.health.v1.Health/Check", f"/{SERVICE}/Read")
+        idle = [ClientCall(channel, method, []) for method in methods for _ in range(80)]
+        assert ef21("health", *live.options) == "serving\n"
+        assert "Round 21" in ef21("status", *live.options)
+        for call in idle:
+            call.close()
 
 
 def test_status_names_who_holds_the_round_up(ef21, live):
