@@ -44,12 +44,12 @@ def take_part(system: str, rounds: int) -> None:
 
     import ef21
 
-    model = torch.nn.ParameterList([torch.zeros(_SIZE)])
+    weights = torch.nn.Parameter(torch.zeros(_SIZE))
     gradients = torch.randn(64, _SIZE).unbind()
-    optimizer = ef21.Optimizer(model, lr=0.01)
+    optimizer = ef21.Optimizer(torch.nn.ParameterList([weights]), lr=0.01)
     for done in range(rounds):
         passed(done)
-        model[0].grad = gradients[done % len(gradients)]
+        weights.grad = gradients[done % len(gradients)]
         optimizer.step()
 
 

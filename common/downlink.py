@@ -1,6 +1,5 @@
 """How the master turns a round's updates into the change in ĝ that it broadcasts."""
 
-from collections.abc import Iterable
 from itertools import chain
 from typing import Protocol
 
@@ -10,16 +9,13 @@ from torch import Tensor
 from ef21.common import kernels
 from ef21.common.compressors.base import Compressor, Residual
 from ef21.common.packing import packed_size
-from ef21.common.payload import Dense, Payload, Sparse, Values
+from ef21.common.payload import Dense, Payload, Sparse, Terms, Values
 from ef21.common.replica import Change
-
-Terms = Iterable[tuple[float, Payload]]
-"""Each worker's weight and message, in worker order. Read once, so it may come from disk."""
 
 
 class Downlink(Protocol):
     def combine(self, terms: Terms, estimate: Tensor) -> Change:
-        """Return the change to ĝ = `estimate`, without applying it."""
+        """From each worker's message, return the change to ĝ = `estimate`, without applying it."""
 
     def rebase(self, estimate: Tensor) -> None:
         """Set g = ĝ."""
@@ -58,8 +54,7 @@ class ExactDownlink:
         if self._total is None:
             self._total = torch.empty_like(estimate)
         self._total.zero_()
-        for weight, payload in terms:
-            kernels.add(self._total, payload, weight)
+        kernels.add_terms(self._total, terms)
         total = self._total.cpu().numpy().copy()
         dense: Payload = (Dense(0, Values(total)),)
         if torch.count_nonzero(self._total) > 0.9 * len(total):
@@ -88,8 +83,7 @@ class CompressedDownlink:
         self.aggregate = estimate.clone()
 
     def combine(self, terms: Terms, estimate: Tensor) -> Change:
-        for weight, payload in terms:
-            kernels.add(self.aggregate, payload, weight)
+        kernels.add_terms(self.aggregate, terms)
         return Change(((1.0, self.compressor.compress(Residual(self.aggregate, estimate))),))
 
     def rebase(self, estimate: Tensor) -> None:

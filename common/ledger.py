@@ -17,6 +17,8 @@ COLUMNS = (
 Direction = Literal["up", "down"]
 Kind = Literal["round", "setup", "resync", "evaluation", "control", "gap"]
 
+_BATCH_ROWS = 256
+
 
 class Entry(NamedTuple):
     kind: Kind
@@ -49,6 +51,7 @@ class Ledger:
         """Open a ledger, or continue one."""
         self.totals: defaultdict[tuple[str, str], Totals] = defaultdict(Totals)
         """By worker and direction."""
+        self._unwritten: list[tuple[float, str, Direction, Entry, int | None]] = []
         last = None
         for last in read_rows(path):
             if last["kind"] != "gap":
@@ -68,22 +71,34 @@ class Ledger:
     def write(
         self, worker: str, direction: Direction, entry: Entry, socket_bytes: int | None
     ) -> None:
-        totals = self.totals[worker, direction]
-        kind, number, message_bytes, value_bytes, index_bytes = entry
-        if kind == "round" and number <= totals.last_round:
-            kind = "resync"
-            entry = entry._replace(kind=kind)
-        totals.add(entry, socket_bytes)
-        self._table.write_line(
-            f"{time.time():.4f},{number},{as_field(worker)},{direction},{kind},{value_bytes},"
-            f"{index_bytes},{message_bytes},{'' if socket_bytes is None else socket_bytes}\n"
-        )
+        """Rows and totals follow at the next flush, since they are far cheaper in bulk."""
+        self._unwritten.append((time.time(), worker, direction, entry, socket_bytes))
+        if len(self._unwritten) >= _BATCH_ROWS:
+            self._write_rows()
 
     def flush(self) -> None:
+        self._write_rows()
         self._table.flush()
 
     def close(self) -> None:
-        self._table.close()
+        try:
+            self._write_rows()
+        finally:
+            self._table.close()
+
+    def _write_rows(self) -> None:
+        rows, self._unwritten, lines = self._unwritten, [], []
+        for stamp, worker, direction, entry, socket_bytes in rows:
+            totals = self.totals[worker, direction]
+            if entry.kind == "round" and entry.round <= totals.last_round:
+                entry = entry._replace(kind="resync")
+            totals.add(entry, socket_bytes)
+            kind, number, message_bytes, value_bytes, index_bytes = entry
+            lines.append(
+                f"{stamp:.4f},{number},{as_field(worker)},{direction},{kind},{value_bytes},"
+                f"{index_bytes},{message_bytes},{'' if socket_bytes is None else socket_bytes}\n"
+            )
+        self._table.write_lines(lines)
 
 
 class Meter:

@@ -4,6 +4,7 @@ Payloads live on the host and are never changed once made. Each stands for exact
 so that whoever adds it to a vector, on any device, gets the same bits.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -73,3 +74,6 @@ Part: TypeAlias = Sparse | Dense | Factors
 
 Payload: TypeAlias = tuple[Part, ...]
 """The sum of its parts, added in order. They may overlap; no parts means zero."""
+
+Terms: TypeAlias = Iterable[tuple[float, Payload]]
+"""Payloads with their weights, in order. Read once, so they may come from disk."""

@@ -62,8 +62,7 @@ class Replica:
     def absorb(self, change: Change) -> None:
         if change.from_zero:
             self._estimate.zero_()
-        for weight, payload in change.terms:
-            kernels.add(self._estimate, payload, weight)
+        kernels.add_terms(self._estimate, change.terms)
 
     def plan(
         self, number: int, sizes: list[float], decays: list[float], *, carried: bool = False

@@ -39,13 +39,15 @@ class TableWriter:
         _drop_torn_row(path)
         self._file = path.open("a", encoding="utf-8", newline="")
         self._writer = csv.writer(self._file, lineterminator="\n")
-        self.write_line = self._file.write
-        """For a row that is formatted already, which is three times as quick."""
         if not self._file.tell():
             self.write(columns)
 
     def write(self, row: Iterable[object]) -> None:
         self._writer.writerow(row)
+
+    def write_lines(self, lines: Iterable[str]) -> None:
+        """Write rows that are formatted already, with `as_field` for any text."""
+        self._file.write("".join(lines))
 
     def flush(self) -> None:
         self._file.flush()

@@ -74,6 +74,7 @@ def start(
     options = [
         # Otherwise a second master would share the port without a word.
         ("grpc.so_reuseport", 0),
+        ("grpc.enable_channelz", 0),
         ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
         # A worker's gRPC threads answer pings even while user code holds the GIL, and the
         # answer's bytes are its sign of life. But an answer may wait behind a slow transfer,

@@ -8,14 +8,14 @@ from ef21.common import kernels
 from ef21.common.downlink import CompressedDownlink
 from ef21.common.errors import Diverged, ProtocolError
 from ef21.common.history import Position
-from ef21.common.payload import Dense, Payload, Values
+from ef21.common.payload import Dense, Terms, Values
 from ef21.common.replica import Change
 from ef21.common.wire import broadcasts
 from ef21.common.wire import buffers as wire_buffers
-from ef21.server import normalization, step_sizes
+from ef21.server import normalization
 from ef21.server.records import Member
 from ef21.server.run import Run
-from ef21.server.updates import Updates
+from ef21.server.updates import HeldUpdate, Updates
 from ef21.v1.master_pb2 import Downstream
 from ef21.v1.round_pb2 import Allowance, Broadcast, Update
 
@@ -95,16 +95,16 @@ class Rounds:
         total = sum(member.samples for member in record.members.values())
         return {name: member.samples / total for name, member in record.members.items()}
 
-    def close(self, joiners: dict[str, Member], now: float) -> Downstream:
-        """Apply the held updates in the members' order, take a step, and return the broadcast."""
+    def close(self, adopted: HeldUpdate, joiners: dict[str, Member], now: float) -> Downstream:
+        """Apply the held updates in the members' order, take `adopted`'s step, and broadcast it."""
         run, held = self._run, self.updates.held
-        members, state, replica = run.record.members, run.state, run.state.replica
+        members, state, replica = run.record.members, run.state, run.replica
         weights = {name: weight for name, weight in self.weights().items() if name in held}
-        adopted = held[step_sizes.leader(held, members, self.skippers)]
-        message = Downstream(broadcast=Broadcast(round=run.round + 1))
+        message = Downstream()
         broadcast = message.broadcast
+        broadcast.round = run.round + 1
 
-        terms = (self._term(name, weight) for name, weight in weights.items())
+        terms = self._terms(weights, broadcast.round)
         change = run.downlink.combine(terms, replica.estimate)
         replica.absorb(change)
         ramp = normalization.ramp(state.carried, broadcast.round)
@@ -120,16 +120,12 @@ class Rounds:
             broadcasts.encode_change(change, broadcast)
             broadcasts.encode_step(step, broadcast)
 
-        offers = [(weights[name], held[name].buffers) for name in weights]
-        job = run.record.job
-        if merged := normalization.merge(
-            job, state.manifest, state.carried, broadcast.round, offers
-        ):
-            state.set_buffers(merged)
-            broadcast.buffers.extend(wire_buffers.encode(merged))
+        if state.manifest.buffers:
+            self._merge_buffers(weights, broadcast)
         state.carried.scheduler_steps = adopted.scheduler_steps
         self._check_health(broadcast)
-        broadcast.absent.extend(member.id for name, member in members.items() if name not in held)
+        if len(held) < len(members):
+            broadcast.absent.extend(m.id for name, m in members.items() if name not in held)
         self._book(now)
         if joiners or any(member.status != "active" for member in members.values()):
             self._seat(joiners, broadcast)
@@ -148,11 +144,18 @@ class Rounds:
         if not kernels.all_finite(list(self._run.state.replica.vectors().values())):
             raise Diverged("the weights are no longer finite")
 
-    def _term(self, name: str, weight: float) -> tuple[float, Payload]:
+    def _terms(self, weights: dict[str, float], number: int) -> Terms:
         """A late message has faded in its sender's g_i, so it enters g as faded."""
-        steps_late = self._run.round + 1 - self.updates.held[name].round
-        kept = (1 - self._run.record.job.step.fade) ** steps_late
-        return weight * kept, self.updates.payload(name)
+        updates, kept = self.updates, 1 - self._run.record.job.step.fade
+        for name, weight in weights.items():
+            yield weight * kept ** (number - updates.held[name].round), updates.payload(name)
+
+    def _merge_buffers(self, weights: dict[str, float], broadcast: Broadcast) -> None:
+        job, state = self._run.record.job, self._run.state
+        offers = [(weight, self.updates.held[name].buffers) for name, weight in weights.items()]
+        merged = normalization.merge(job, state.manifest, state.carried, broadcast.round, offers)
+        state.set_buffers(merged)
+        broadcast.buffers.extend(wire_buffers.encode(merged))
 
     def _check_health(self, broadcast: Broadcast) -> None:
         self.skippers = {name for name, update in self.updates.held.items() if update.skipped}
@@ -216,7 +219,7 @@ class Rounds:
             record.resting = draw.sample(ids, len(ids) - math.ceil(share * len(ids)))
             broadcast.resting.extend(record.resting)
         else:
-            record.resting = []
+            record.resting.clear()
         if state.carried.ListFields():
             broadcast.carried.CopyFrom(state.carried)
         if self.checkpoint is not None:

@@ -13,15 +13,17 @@ def leader(held: dict[str, HeldUpdate], members: dict[str, Member], skippers: se
     `skippers` skipped their last batch. Many loops then skip the scheduler's step too, which the
     worker makes up for within a round. Until then it neither leads nor dissents.
     """
-    present = (name for name in members if name in held)
-    return max(present, key=lambda name: (held[name].round, name not in skippers))
+    best, best_claim = "", (0, False)
+    for name in members:
+        if name in held and (claim := (held[name].round, name not in skippers)) > best_claim:
+            best, best_claim = name, claim
+    return best
 
 
 def dissenters(
-    held: dict[str, HeldUpdate], members: dict[str, Member], skippers: set[str]
+    first: str, held: dict[str, HeldUpdate], members: dict[str, Member], skippers: set[str]
 ) -> dict[str, InputError]:
-    """The workers who expect another step than the leader does, each with the cause."""
-    first = leader(held, members, skippers)
+    """The workers who expect another step than the leader, `first`, does, each with the cause."""
     adopted = held[first]
     found: dict[str, InputError] = {}
     for name, update in held.items():

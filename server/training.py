@@ -195,7 +195,8 @@ class Training:
             self.saving.request(all_sites_model=True)
             return
         # A resumed run may have another step size than the updates that waited for it.
-        dissenters = step_sizes.dissenters(held, self._members, self.rounds.skippers)
+        leader = step_sizes.leader(held, record.members, self.rounds.skippers)
+        dissenters = step_sizes.dissenters(leader, held, record.members, self.rounds.skippers)
         for name, error in () if self._terms_are_new else dissenters.items():
             if self._members[name].in_step:
                 self.end(End("failed", error))
@@ -209,7 +210,7 @@ class Training:
         self.membership.release_leavers()
         joiners = self.membership.seat_ready()
         self.rounds.allowances = self._balancer.steer(held, now)
-        self._broadcast(self.rounds.close(joiners, now), joiners, now)
+        self._broadcast(self.rounds.close(held[leader], joiners, now), joiners, now)
         if self.run.state.carried.statistics_round == self.run.round:
             self._peers.warn(normalization.NOTICE)
 

@@ -53,7 +53,7 @@ class Updates:
         finite = 0 <= min(sizes + decays) <= sum(sizes + decays) < math.inf
         if not (finite and len(sizes) == len(decays) == groups):
             raise ProtocolError("an update needs a finite step size for each parameter group")
-        new_buffers = buffers.decode(update.buffers[:], self._manifest)
+        new_buffers = buffers.decode(sent, self._manifest) if (sent := update.buffers) else {}
         payload = vectors.decode(update.vector, self._manifest.layout.size)
         size = packed_size(payload)
         self._size += size

@@ -1,6 +1,5 @@
 """Entering one connection's messages into the worker's own ledger."""
 
-import contextlib
 import threading
 
 from ef21.common.ledger import Entry, Meter
@@ -18,6 +17,7 @@ class Bookkeeper:
         """Whether it has a use for messages."""
         self._meter: Meter | None = None
         self._early: list[tuple[bool, Entry]] | None = []
+        self._fault: OSError | None = None
         self._lock = threading.Lock()
 
     def add(
@@ -25,6 +25,9 @@ class Bookkeeper:
     ) -> None:
         entry = accounting.classify(message, size, number, returning=returning)
         with self._lock:
+            if fault := self._fault:
+                self._fault = None
+                raise fault
             self._enter(isinstance(message, Upstream), entry)
 
     def start(self, meter: Meter | None) -> None:
@@ -35,10 +38,13 @@ class Bookkeeper:
                 self._enter(sent, entry)
 
     def flush(self) -> None:
-        # A full disk is reported to the training loop, at the write that overflows the buffer.
-        with self._lock, contextlib.suppress(OSError):
-            if self._meter is not None:
-                self._meter.flush()
+        """Runs in the background, so a full disk is reported by the next `add`."""
+        with self._lock:
+            try:
+                if self._meter is not None:
+                    self._meter.flush()
+            except OSError as error:
+                self._fault = error
 
     def close(self) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ are rounded to float32 first, and each operation is then correctly rounded, in t
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 
@@ -18,7 +18,7 @@ from ef21.common.kernels.backend import Backend, Residual
 from ef21.common.kernels.cpu import Cpu
 from ef21.common.kernels.portable import Portable
 from ef21.common.layout import Gradient
-from ef21.common.payload import Payload, Sparse, Values
+from ef21.common.payload import Payload, Sparse, Terms, Values
 
 _CPU = Cpu()
 
@@ -55,7 +55,12 @@ def backend_for(tensor: Tensor) -> Backend:
 
 def add(vector: Tensor, payload: Payload, weight: float = 1.0) -> None:
     """vector += (code·scale)·weight, part by part."""
-    backend_for(vector).add(vector, payload, float(weight))
+    backend_for(vector).add(vector, ((weight, payload),))
+
+
+def add_terms(vector: Tensor, terms: Terms) -> None:
+    """`add` for each in turn."""
+    backend_for(vector).add(vector, terms)
 
 
 def descend(x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
@@ -110,7 +115,7 @@ def norm(vector: Tensor) -> float:
     return math.sqrt(squared_distance(vector, None))
 
 
-def sum_sparse(terms: Iterable[tuple[float, Payload]]) -> Sparse:
+def sum_sparse(terms: Terms) -> Sparse:
     """What adding each weighted payload of sparse parts to zeros would give, without the zeros."""
     places, numbers = [np.empty(0, np.uint32)], [np.empty(0, np.float32)]
     for weight, payload in terms:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ef21.common.layout import Gradient
-from ef21.common.payload import Payload
+from ef21.common.payload import Terms
 
 NEGLIGIBLE = 2.0**-110
 """A running average below this becomes zero, well before it decays into slow subnormal numbers."""
@@ -75,7 +75,7 @@ class Backend(ABC):
     """Methods that read a residual also perform its momentum update, on the entries they read."""
 
     @abstractmethod
-    def add(self, vector: Tensor, payload: Payload, weight: float) -> None: ...
+    def add(self, vector: Tensor, terms: Terms) -> None: ...
 
     @abstractmethod
     def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None: ...

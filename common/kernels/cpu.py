@@ -10,7 +10,7 @@ from torch import Tensor
 from ef21.common.kernels.backend import Backend, Matrix, Residual, Span, require_fit
 from ef21.common.kernels.loops import elementwise, factors, selection
 from ef21.common.kernels.loops.jit import INFINITE, Floats, Indices
-from ef21.common.payload import Dense, Factors, Payload
+from ef21.common.payload import Dense, Factors, Part, Terms
 
 _NOTHING = np.empty(0, np.float32)
 _LANES = 256
@@ -48,21 +48,26 @@ def _strided_rows(matrix: Tensor) -> tuple[Floats, int]:
     return _view(matrix.as_strided(((rows - 1) * stride + size,), (1,))), stride
 
 
+def _add_part(out: Floats, part: Part, weight: float) -> None:
+    codes, scale = part.values.codes, float(part.values.scale)
+    if isinstance(part, Factors):
+        require_fit(part.rows * part.columns <= len(out))
+        room = factors.scratch(part.rank, part.columns)
+        factors.add_product(out, codes, part.rows, part.columns, scale, weight, room)
+    elif isinstance(part, Dense):
+        require_fit(len(codes) <= len(out))
+        elementwise.add_dense(out, codes, scale, weight)
+    else:
+        require_fit(len(codes) == len(part.indices))
+        require_fit(elementwise.add_sparse(out, part.indices, codes, scale, weight))
+
+
 class Cpu(Backend):
-    def add(self, vector: Tensor, payload: Payload, weight: float) -> None:
+    def add(self, vector: Tensor, terms: Terms) -> None:
         whole = _view(vector)
-        for part in payload:
-            out, codes, scale = whole[part.offset :], part.values.codes, float(part.values.scale)
-            if isinstance(part, Factors):
-                require_fit(part.rows * part.columns <= len(out))
-                room = factors.scratch(part.rank, part.columns)
-                factors.add_product(out, codes, part.rows, part.columns, scale, weight, room)
-            elif isinstance(part, Dense):
-                require_fit(len(codes) <= len(out))
-                elementwise.add_dense(out, codes, scale, weight)
-            else:
-                require_fit(len(codes) == len(part.indices))
-                require_fit(elementwise.add_sparse(out, part.indices, codes, scale, weight))
+        for weight, payload in terms:
+            for part in payload:
+                _add_part(whole[part.offset :], part, float(weight))
 
     def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
         elementwise.descend(*_vectors(x, direction), rate, keep)

@@ -17,7 +17,7 @@ from ef21.common.kernels.backend import (
     Span,
     require_fit,
 )
-from ef21.common.payload import Dense, Factors, Payload, Sparse
+from ef21.common.payload import Dense, Factors, Sparse, Terms
 
 BLOCK = 1 << 22
 LAST_INDEX = (1 << 32) - 1
@@ -78,8 +78,8 @@ class Portable(Backend):
         pieces = host.copy_(joined).split([tensor.numel() for tensor in tensors])
         return [piece.view(like.shape).numpy() for piece, like in zip(pieces, tensors, strict=True)]
 
-    def add(self, vector: Tensor, payload: Payload, weight: float) -> None:
-        for part in payload:
+    def add(self, vector: Tensor, terms: Terms) -> None:
+        for weight, part in ((weight, part) for weight, payload in terms for part in payload):
             out = vector.detach()[part.offset :]
             codes = self.upload(part.values.codes, vector.device)
             scalars = round_scalar(part.values.scale), round_scalar(weight)

@@ -20,6 +20,7 @@ def open_channel(address: Address, token: Token, *, insecure: bool) -> grpc.Chan
         # One socket per channel, so that its bytes are one worker's.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_retries", 0),
+        ("grpc.enable_channelz", 0),
         # gRPC pings to size its windows. The answer may wait behind minutes of data.
         ("grpc.http2.ping_timeout_ms", 3_600_000),
         ("grpc.enable_http_proxy", int(not _is_loopback(address.host))),

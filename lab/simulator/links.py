@@ -111,8 +111,7 @@ class BatchedLinks(Links):
 
     def exchange(self) -> Change:
         if self._outboxes_used:
-            for weight, payload in self._gather():
-                kernels.add(self._total, payload, weight)
+            kernels.add_terms(self._total, self._gather())
         total, self._total = self._total, torch.zeros_like(self._total)
         terms = ((1.0, (Dense(0, Values(total.numpy())),)),)
         if self.downlink_name in LOSSLESS_DOWNLINKS:
