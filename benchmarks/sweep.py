@@ -89,6 +89,8 @@ def time_command(interface: str, case: Case) -> float | str:
         return "not built in"
     settings = {"workers": _WORKERS, "rounds": rounds, "step.size": _STEP_SIZE, "step.rule": "sgd"}
     settings |= {"task.model": case.model, "method.name": case.method, "method.uplink": case.uplink}
+    # A user's own loop does not evaluate either.
+    settings["task.evaluate_every"] = rounds
     with processes.crew() as crew:
         folder = RunFolder(crew.folder / "run")
         places = ["--data", random_data(workload, crew.folder), "--out", folder.path]

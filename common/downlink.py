@@ -3,6 +3,7 @@
 from itertools import chain
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,6 @@ class ExactDownlink:
 
     def __init__(self, *, cumulative: bool) -> None:
         self._from_zero = not cumulative
-        self._total: Tensor | None = None
 
     def combine(self, terms: Terms, estimate: Tensor) -> Change:
         dense_size = 4 * len(estimate)
@@ -51,13 +51,11 @@ class ExactDownlink:
 
     def _sum(self, terms: Terms, estimate: Tensor) -> Payload:
         """The dense sum, or its nonzero entries where that is smaller."""
-        if self._total is None:
-            self._total = torch.empty_like(estimate)
-        self._total.zero_()
-        kernels.add_terms(self._total, terms)
-        total = self._total.cpu().numpy().copy()
+        summed = torch.zeros_like(estimate)
+        kernels.add_terms(summed, terms)
+        total = summed.numpy(force=True)
         dense: Payload = (Dense(0, Values(total)),)
-        if torch.count_nonzero(self._total) > 0.9 * len(total):
+        if np.count_nonzero(total != 0) > 0.9 * len(total):
             return dense
         indices = total.nonzero()[0].astype("uint32")
         return min(dense, (Sparse(0, indices, Values(total[indices])),), key=packed_size)

@@ -84,12 +84,9 @@ class Auto(Factorizer):
         for index, sparsifier in self._sparsifiers.items():
             slot = self.layout.slots[index]
             sparsifier.share = self.share
-            alone = Residual(
-                residual.target[slot.offset : slot.end],
-                None if residual.estimate is None else residual.estimate[slot.offset : slot.end],
-                None if residual.gradient is None else [residual.gradient[index]],
-                residual.eta,
-            )
+            alone = residual.narrowed(slot.offset, slot.end)
+            if residual.gradient is not None:
+                alone.gradient, alone.eta = [residual.gradient[index]], residual.eta
             parts += [replace(part, offset=slot.offset) for part in sparsifier.compress(alone)]
         parts += super().compress(residual)
         if self._budget:

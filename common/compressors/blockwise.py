@@ -1,5 +1,6 @@
 """Compressors that read every entry, a block at a time so that scratch space stays small."""
 
+import math
 from abc import abstractmethod
 
 import numpy as np
@@ -8,8 +9,7 @@ from numpy.typing import NDArray
 from ef21.common import kernels
 from ef21.common.compressors import toolkit
 from ef21.common.compressors.base import Compressor, Residual
-from ef21.common.kernels.backend import Span
-from ef21.common.payload import Part, Payload
+from ef21.common.payload import Dense, Part, Payload, Values
 
 BLOCK = 1 << 20
 
@@ -17,14 +17,24 @@ BLOCK = 1 << 20
 class Blockwise(Compressor):
     def compress(self, residual: Residual) -> Payload:
         toolkit.update_momentum(residual)
-        backend, size = kernels.backend_for(residual.target), len(residual.target)
         parts: list[Part] = []
-        for start in range(0, size, BLOCK):
-            (block,) = backend.read(residual, [Span(start, min(start + BLOCK, size))])
-            toolkit.require_finite(block)
-            parts += self.compress_block(block, start)
+        for start in range(0, len(residual.target), BLOCK):
+            parts += self.compress_block(residual.narrowed(start, start + BLOCK), start)
         return tuple(parts)
 
     @abstractmethod
-    def compress_block(self, block: NDArray[np.float32], offset: int) -> Payload:
-        """Compress finite entries, which the method may keep or overwrite."""
+    def compress_block(self, block: Residual, offset: int) -> Payload:
+        """Compress a block that is still on its device, and may not be finite."""
+
+
+def on_host(block: Residual) -> NDArray[np.float32]:
+    """A copy of its entries, all finite."""
+    (numbers,) = kernels.backend_for(block.target).read(block, block.spans())
+    toolkit.require_finite(numbers)
+    return numbers
+
+
+def as_dense(values: Values, offset: int) -> Payload:
+    if not math.isfinite(values.scale):
+        toolkit.diverged()
+    return (Dense(offset, values),) if values.scale else ()

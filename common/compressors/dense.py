@@ -4,10 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ef21.common.compressors import batch, toolkit
+from ef21.common import kernels
+from ef21.common.compressors import batch
 from ef21.common.compressors.base import Residual, RowCosts, Setup
-from ef21.common.compressors.blockwise import BLOCK, Blockwise
-from ef21.common.payload import Payload
+from ef21.common.compressors.blockwise import BLOCK, Blockwise, as_dense, on_host
+from ef21.common.payload import Payload, Values
 
 
 class AllEntries(Blockwise):
@@ -17,8 +18,10 @@ class AllEntries(Blockwise):
         super().__init__(setup)
         setup.refuse_argument()
 
-    def compress_block(self, block: NDArray[np.float32], offset: int) -> Payload:
-        return toolkit.dense_payload(block, self.value_bits, offset)
+    def compress_block(self, block: Residual, offset: int) -> Payload:
+        if self.value_bits == 32:
+            return as_dense(Values(on_host(block)), offset)
+        return as_dense(kernels.backend_for(block.target).quantize(block, self.value_bits), offset)
 
     def send_rows(
         self, residual: Residual, weights: NDArray[np.float32], total: Tensor

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ef21.common.compressors import toolkit
-from ef21.common.compressors.base import Setup
-from ef21.common.compressors.blockwise import Blockwise
+from ef21.common.compressors.base import Residual, Setup
+from ef21.common.compressors.blockwise import Blockwise, on_host
 from ef21.common.compressors.randomized import Randomized
 from ef21.common.packing import MAX_CODE
 from ef21.common.payload import Dense, Payload, Sparse, Values
@@ -29,8 +29,8 @@ class Grid(Blockwise):
     def to_integers(self, multiples: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.rint(multiples)
 
-    def compress_block(self, block: NDArray[np.float32], offset: int) -> Payload:
-        integers = self.to_integers(block.astype(np.float64) / self.step)
+    def compress_block(self, block: Residual, offset: int) -> Payload:
+        integers = self.to_integers(on_host(block).astype(np.float64) / self.step)
         peak = np.abs(integers).max()
         if not peak:
             return ()

@@ -1,11 +1,9 @@
 """Scaled sign: each entry's sign, times the mean magnitude."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ef21.common.compressors.base import Setup
-from ef21.common.compressors.blockwise import Blockwise
-from ef21.common.payload import Dense, Payload, Values
+from ef21.common import kernels
+from ef21.common.compressors.base import Residual, Setup
+from ef21.common.compressors.blockwise import Blockwise, as_dense
+from ef21.common.payload import Payload
 
 
 class Sign(Blockwise):
@@ -15,7 +13,5 @@ class Sign(Blockwise):
         super().__init__(setup)
         setup.refuse_argument()
 
-    def compress_block(self, block: NDArray[np.float32], offset: int) -> Payload:
-        signs = 1 - 2 * (block < 0).astype(np.int16)
-        scale = float(np.float32(np.abs(block, out=block).mean(dtype=np.float64)))
-        return (Dense(offset, Values(signs, scale)),) if scale else ()
+    def compress_block(self, block: Residual, offset: int) -> Payload:
+        return as_dense(kernels.backend_for(block.target).signs(block), offset)

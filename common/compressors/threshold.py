@@ -1,10 +1,10 @@
 """Hard threshold: the entries whose magnitude reaches λ. An absolute compressor, Δ² = d·λ²."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ef21.common import kernels
 from ef21.common.compressors import toolkit
-from ef21.common.compressors.base import Setup
+from ef21.common.compressors.base import Residual, Setup
 from ef21.common.compressors.blockwise import Blockwise
 from ef21.common.payload import Payload
 
@@ -15,8 +15,10 @@ class Threshold(Blockwise):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.threshold = np.float32(setup.number("the least magnitude to send"))
+        least = np.float32(setup.number("the least magnitude to send"))
+        self._threshold = int(least.view(np.int32))
 
-    def compress_block(self, block: NDArray[np.float32], offset: int) -> Payload:
-        indices = np.flatnonzero(np.abs(block) >= self.threshold).astype(np.uint32)
-        return toolkit.sorted_sparse(indices, block[indices], self.value_bits, offset)
+    def compress_block(self, block: Residual, offset: int) -> Payload:
+        backend = kernels.backend_for(block.target)
+        indices, numbers = backend.select(block, len(block.target), self._threshold)
+        return toolkit.sorted_sparse(indices, numbers, self.value_bits, offset)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ef21.common.layout import Gradient
-from ef21.common.payload import Terms
+from ef21.common.payload import Terms, Values
 
 NEGLIGIBLE = 2.0**-110
 """A running average below this becomes zero, well before it decays into slow subnormal numbers."""
@@ -46,6 +46,11 @@ class Residual:
     """None stands for zero."""
     gradient: Gradient | None = None
     eta: float = 1.0
+
+    def narrowed(self, start: int, end: int) -> "Residual":
+        """Views of entries [start, end), with no update owed."""
+        estimate = None if self.estimate is None else self.estimate[start:end]
+        return Residual(self.target[start:end], estimate)
 
     def spans(self) -> list[Span]:
         """The whole vector, cut where the gradient's pieces end."""
@@ -100,6 +105,14 @@ class Backend(ABC):
     @abstractmethod
     def read(self, residual: Residual, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
         """Copy spans of the residual to the host."""
+
+    @abstractmethod
+    def quantize(self, residual: Residual, bits: int) -> Values:
+        """Round a residual that owes no update to 4, 8 or 16 bits, or find its scale to be NaN."""
+
+    @abstractmethod
+    def signs(self, residual: Residual) -> Values:
+        """±1 for each entry of a residual that owes no update, times their mean magnitude."""
 
     @abstractmethod
     def select(

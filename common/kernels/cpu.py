@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ef21.common.kernels.backend import Backend, Matrix, Residual, Span, require_fit
-from ef21.common.kernels.loops import elementwise, factors, selection
+from ef21.common.kernels.loops import elementwise, factors, quantizer, selection
 from ef21.common.kernels.loops.jit import INFINITE, Floats, Indices
-from ef21.common.payload import Dense, Factors, Part, Terms
+from ef21.common.payload import Dense, Factors, Part, Terms, Values
 
 _NOTHING = np.empty(0, np.float32)
 _LANES = 256
@@ -108,6 +108,16 @@ class Cpu(Backend):
             copies.append(np.empty(len(operands[0]), np.float32))
             elementwise.advance(copies[-1], *operands, 0)
         return copies
+
+    def quantize(self, residual: Residual, bits: int) -> Values:
+        (numbers,) = self.read(residual, residual.spans())
+        codes = np.empty(len(numbers), np.int16)
+        return Values(codes, quantizer.quantize(numbers, bits, codes))
+
+    def signs(self, residual: Residual) -> Values:
+        target, estimate = _vectors(residual.target, residual.estimate)
+        codes = np.empty(len(target), np.int16)
+        return Values(codes, float(np.float32(quantizer.take_signs(target, estimate, codes))))
 
     def select(self, residual: Residual, k: int, threshold: int) -> tuple[Indices, Floats]:
         spans = residual.spans()

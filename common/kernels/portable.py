@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from ef21.common.kernels.backend import (
     NEGLIGIBLE,
@@ -17,7 +18,8 @@ from ef21.common.kernels.backend import (
     Span,
     require_fit,
 )
-from ef21.common.payload import Dense, Factors, Sparse, Terms
+from ef21.common.kernels.loops.quantizer import choose_step
+from ef21.common.payload import Dense, Factors, Sparse, Terms, Values
 
 BLOCK = 1 << 22
 LAST_INDEX = (1 << 32) - 1
@@ -161,6 +163,25 @@ class Portable(Backend):
 
     def read(self, residual: Residual, spans: Sequence[Span]) -> list[NDArray[np.float32]]:
         return self.download([self.evaluate(residual, span) for span in spans])
+
+    def quantize(self, residual: Residual, bits: int) -> Values:
+        numbers = self.evaluate(residual, *residual.spans())
+        wide = _widen(numbers)
+        peak, mean_square = torch.stack([wide.abs().max(), wide.square().mean()]).tolist()
+        step = choose_step(peak, mean_square, bits)
+        if not step > 0:
+            return Values(np.zeros(len(numbers), np.int8), step)
+        # CUDA would turn division by a plain number into a product, which rounds differently.
+        codes = (numbers / numbers.new_tensor(step)).round_()
+        return Values(self.download([codes.short() if bits == 16 else codes.char()])[0], step)
+
+    def signs(self, residual: Residual) -> Values:
+        numbers = self.evaluate(residual, *residual.spans())
+        negative = functional.pad((numbers < 0).byte(), (0, -len(numbers) % 8)).view(-1, 8)
+        shifts = torch.arange(8, dtype=torch.uint8, device=numbers.device)
+        (packed,) = self.download([(negative << shifts).sum(1, dtype=torch.uint8)])
+        bits = np.unpackbits(packed, count=len(numbers), bitorder="little").view(np.int8)
+        return Values(1 - 2 * bits, round_scalar(float(_widen(numbers).abs().mean())))
 
     def select(
         self, residual: Residual, k: int, threshold: int

@@ -72,7 +72,8 @@ class _Recorder:
         self._folder = folder
         self._curve: list[Point] = []
         self._names = [f"worker-{i}" for i in range(min(simulation.job.workers, MAX_WORKERS))]
-        self._started = self._status_due = time.monotonic()
+        self._status_due = time.monotonic()
+        self._started = self._last_round = 0.0
         self._logs = None
         if folder is not None:
             stack.callback(folder.release)
@@ -90,6 +91,7 @@ class _Recorder:
         buffers = simulation.problem.buffers
 
         def after_round(simulation: Simulation) -> None:
+            self._last_round = time.monotonic()
             if self._logs is not None:
                 self._logs.after_round()
             self._write_status()
@@ -98,6 +100,8 @@ class _Recorder:
             watch(simulation)
 
         for mark in range(0, rounds + every, every):
+            if not simulation.done:
+                self._started = self._last_round = time.monotonic()
             simulation.advance(min(mark, rounds), after_round)
             self._curve.append(simulation.evaluate(scored=mark > 0))
             if self._logs is not None:
@@ -158,7 +162,7 @@ class _Recorder:
             rounds=simulation.done,
             planned_rounds=job.rounds,
             planned_workers=job.workers,
-            seconds=time.monotonic() - self._started,
+            seconds=self._last_round - self._started,
             loss=metrics.get("loss"),
             test_accuracy=metrics.get("test_accuracy"),
             objective=metrics.get("objective"),

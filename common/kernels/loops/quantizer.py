@@ -1,4 +1,4 @@
-"""The one uniform quantizer. It rounds to nearest and never clips."""
+"""The one uniform quantizer, which rounds to nearest and never clips, and plain signs."""
 
 import numpy as np
 
@@ -26,30 +26,52 @@ def dot(first: Floats, second: Floats) -> float:
 
 
 @exact
-def quantize(values: Floats, bits: int, codes: AnyCodes) -> float:
-    """Fill `codes` and return their step: 0 if all codes are zero, NaN if a value is not finite.
+def choose_step(peak: float, mean_square: float, bits: int) -> float:
+    """The step for numbers of that peak: 0 if all codes would be zero, NaN if it is not finite.
 
     At 4 bits the step follows the RMS, so that an outlier cannot round the bulk to zero. The
-    outlier gets a larger code instead, which entropy coding makes cheap. At 32 bits the codes are
-    float32, and a copy.
+    outlier gets a larger code instead, which entropy coding makes cheap.
     """
+    if not peak < _LARGEST_PEAK:
+        return np.nan
+    if bits == 32:
+        return 1.0 if peak else 0.0
+    step = peak / (32767 if bits == 16 else 127)
+    if bits == 4:
+        step = max(step, min(peak / 7, 0.64 * np.sqrt(mean_square)))
+    rounded = np.float64(np.float32(max(step, NEGLIGIBLE)))
+    return rounded if peak > rounded / 2 else 0.0
+
+
+@exact
+def quantize(values: Floats, bits: int, codes: AnyCodes) -> float:
+    """Fill `codes` and return their step. At 32 bits the codes are float32, and a copy."""
     largest = np.int32(0)
     for j in range(len(values)):
         largest = max(largest, magnitude(values[j]))
     peak = np.float64(np.int32(largest).view(np.float32))
-    if not peak < _LARGEST_PEAK:
-        return np.nan
+    mean_square = dot(values, values) / len(values) if bits == 4 and largest else 0.0
+    step = choose_step(peak, mean_square, bits)
     if bits == 32:
         for j in range(len(values)):
             codes[j] = values[j]
-        return 1.0 if peak else 0.0
-    step = peak / (32767 if bits == 16 else 127)
-    if bits == 4 and peak > 0:
-        step = max(step, min(peak / 7, 0.64 * np.sqrt(dot(values, values) / len(values))))
-    rounded = np.float32(max(step, NEGLIGIBLE))
-    for j in range(len(values)):
-        codes[j] = np.int32(np.rint(values[j] / rounded))
-    return float(rounded) if peak > rounded / 2 else 0.0
+    elif step > 0:
+        for j in range(len(values)):
+            codes[j] = np.int32(np.rint(values[j] / np.float32(step)))
+    else:
+        codes[: len(values)] = 0
+    return step
+
+
+@reordered
+def take_signs(target: Floats, estimate: Floats, codes: Codes) -> float:
+    """Fill `codes` with the signs of target − estimate, and return its mean magnitude."""
+    total = 0.0
+    for j in range(len(codes)):
+        value = target[j] - estimate[j] if len(estimate) else target[j]
+        codes[j] = -1 if value < 0 else 1
+        total += np.float64(abs(value))
+    return total / len(codes)
 
 
 @exact
