@@ -10,15 +10,17 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ef21.common import compressors, kernels
 from ef21.common.compressors import Residual
+from ef21.common.kernels.portable import Portable
 from ef21.common.layout import Layout
 from ef21.common.wire import vectors
 from ef21.v1 import vector_pb2
@@ -89,15 +91,32 @@ def gradients(size: int, rounds: int, device: torch.device) -> Iterator[Tensor]:
     return (noise[16 * number :][:size] for number in range(count))
 
 
+@contextmanager
+def timing_copies(watch: Stopwatch, device: torch.device) -> Iterator[None]:
+    """Time each copy of a result to the host, from the moment that the device has it."""
+    backend = kernels.backend_for(torch.empty(0, device=device))
+    if not isinstance(backend, Portable):
+        yield
+        return
+
+    def download(tensors: Sequence[Tensor]) -> list:
+        with watch.lap("ef21's copy"):
+            return Portable.download(backend, tensors)
+
+    with mock.patch.object(backend, "download", download):
+        yield
+
+
 def compare_top_k(size: int, rounds: int, device: torch.device) -> None:
     watch, k = Stopwatch(device), size // 100
     compressor = compressors.create("topk:1%", Layout.of_shapes([(size,)]), value_bits=32)
     momentum, estimate = torch.zeros(size, device=device), torch.zeros(size, device=device)
-    for gradient in gradients(size, rounds, device):
-        residual = Residual(momentum, estimate, [gradient], ETA)
-        with watch.lap("ef21"):
-            payload = compressor.compress(residual)
-        compressors.deliver(residual, payload)
+    with timing_copies(watch, device):
+        for gradient in gradients(size, rounds, device):
+            residual = Residual(momentum, estimate, [gradient], ETA)
+            with watch.lap("ef21"):
+                payload = compressor.compress(residual)
+            compressors.deliver(residual, payload)
     momentum.zero_()
     estimate.zero_()
     for gradient in gradients(size, min(rounds, 5), device):
@@ -105,14 +124,16 @@ def compare_top_k(size: int, rounds: int, device: torch.device) -> None:
             difference = momentum.lerp_(gradient, ETA) - estimate
             indices = difference.abs().topk(k, sorted=False).indices
             values = difference[indices]
-        with watch.lap("copy"):
+        with watch.lap("torch's copy"):
             indices.int().cpu(), values.cpu()
         estimate[indices] += values
-    ours, plain, copy = watch.milliseconds().values()
+    laps = watch.milliseconds()
+    copies = laps.get("ef21's copy", 0.0), laps["torch's copy"]
+    ours, plain = laps["ef21"] - copies[0], laps["torch"]
     print(f"Momentum and Top 1% of {size:,} entries on {device}")
     print(f"  ef21 {ours:.2f} ms, plain torch {plain:.2f} ms: {plain / ours:.1f} times faster")
     if device.type != "cpu":
-        print(f"  Only ef21's time includes the copy to the host; torch's takes {copy:.2f} ms")
+        print(f"  Copying the result to the host adds {copies[0]:.2f} ms and {copies[1]:.2f} ms")
 
 
 def time_round(layout: Layout, spec: str, rounds: int, device: torch.device) -> str:

@@ -20,5 +20,5 @@ class Threshold(Blockwise):
 
     def compress_block(self, block: Residual, offset: int) -> Payload:
         backend = kernels.backend_for(block.target)
-        indices, numbers = backend.select(block, len(block.target), self._threshold)
+        indices, numbers, _ = backend.select(block, len(block.target), self._threshold)
         return toolkit.sorted_sparse(indices, numbers, self.value_bits, offset)

@@ -34,13 +34,13 @@ class TopK(Compressor):
         backend = kernels.backend_for(residual.target)
         guess = self._cutoff - self._margin
         for threshold in (guess, guess - _OCTAVE, _ANY_NONZERO):
-            indices, values = backend.select(residual, k, max(threshold, _ANY_NONZERO))
+            least = max(threshold, _ANY_NONZERO)
+            indices, values, self._cutoff = backend.select(residual, k, least)
             residual.gradient = None
             if len(indices) == k or threshold <= _ANY_NONZERO:
                 break
         margin = self._margin * 31 // 32 if threshold == guess else self._margin * 2
         self._margin = min(max(margin, _LEAST_MARGIN), _OCTAVE)
-        self._cutoff = int(np.abs(values).view(np.int32).min()) if len(values) == k else 0
         return toolkit.sorted_sparse(indices, values, self.value_bits)
 
     def send_rows(

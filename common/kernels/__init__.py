@@ -40,13 +40,15 @@ def _accelerator(device: torch.device) -> Backend:
 
 
 def _prove(backend: Backend, device: torch.device) -> None:
-    """Take one Adam-like step, which uses every operation that a replica must round correctly."""
-    expected = torch.from_numpy(np.random.default_rng(0).random((3, 4096), np.float32))
+    """Select, add and take an Adam-like step: all that must come out as it does on the CPU."""
+    expected = torch.from_numpy(np.random.default_rng(0).random((3, 10_000), np.float32))
     found = expected.to(device, copy=True)
     for tried, (x, estimate, moment) in ((_CPU, expected), (backend, found)):
+        indices, values, _ = tried.select(Residual(x, estimate, [moment], 0.1), 3000, 1)
+        tried.add(estimate, [(0.3, (Sparse(0, indices, Values(values)),))])
         tried.adam(x, estimate, moment, 0.3, 0.9, 0.7, 1.1, 1e-8)
     if not torch.equal(found.cpu(), expected):
-        raise ArithmeticError("they round differently from the CPU's")
+        raise ArithmeticError("their results differ from the CPU's")
 
 
 def backend_for(tensor: Tensor) -> Backend:

@@ -76,6 +76,13 @@ class Matrix(NamedTuple):
     """rank × columns."""
 
 
+class Selection(NamedTuple):
+    indices: NDArray[np.uint32]
+    values: NDArray[np.float32]
+    cutoff: int
+    """The bits of the k-th largest magnitude, or 0 if fewer were found."""
+
+
 class Backend(ABC):
     """Methods that read a residual also perform its momentum update, on the entries they read."""
 
@@ -115,9 +122,7 @@ class Backend(ABC):
         """±1 for each entry of a residual that owes no update, times their mean magnitude."""
 
     @abstractmethod
-    def select(
-        self, residual: Residual, k: int, threshold: int
-    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
+    def select(self, residual: Residual, k: int, threshold: int) -> Selection:
         """The k largest entries whose magnitude reaches `threshold`, or all such if fewer.
 
         They come in order of index, and ties go to the lower index. The threshold is given as the

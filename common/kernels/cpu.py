@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ef21.common.kernels.backend import Backend, Matrix, Residual, Span, require_fit
+from ef21.common.kernels.backend import Backend, Matrix, Residual, Selection, Span, require_fit
 from ef21.common.kernels.loops import elementwise, factors, quantizer, selection
-from ef21.common.kernels.loops.jit import INFINITE, Floats, Indices
+from ef21.common.kernels.loops.jit import INFINITE, Floats
 from ef21.common.payload import Dense, Factors, Part, Terms, Values
 
 _NOTHING = np.empty(0, np.float32)
@@ -119,7 +119,7 @@ class Cpu(Backend):
         codes = np.empty(len(target), np.int16)
         return Values(codes, float(np.float32(quantizer.take_signs(target, estimate, codes))))
 
-    def select(self, residual: Residual, k: int, threshold: int) -> tuple[Indices, Floats]:
+    def select(self, residual: Residual, k: int, threshold: int) -> Selection:
         spans = residual.spans()
         tile, indices, values = selection.scratch(k, spans[-1].end)
         count = 0
@@ -127,10 +127,9 @@ class Cpu(Backend):
             threshold, count = selection.scan(
                 *operands, span.start, k, threshold, count, tile, indices, values
             )
-        if count > k:
-            selection.keep_largest(indices, values, count, k)
-            count = k
-        return indices[:count].copy(), values[:count].copy()
+        cutoff = int(selection.keep_largest(indices, values, count, k)) if count >= k else 0
+        count = min(count, k)
+        return Selection(indices[:count].copy(), values[:count].copy(), cutoff)
 
     def multiply(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
         spans = [matrix.span for matrix in matrices]

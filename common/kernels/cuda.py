@@ -1,22 +1,25 @@
 """The CUDA backend: the portable one, with each pass over the model fused into a Triton kernel."""
 
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ef21.common.kernels import triton_kernels
-from ef21.common.kernels.backend import Matrix, Residual, Span, require_fit
+from ef21.common.kernels import triton_selection as selection
+from ef21.common.kernels.backend import Matrix, Residual, Selection, Span, require_fit
 from ef21.common.kernels.portable import Portable, complement, gradient_of, round_scalar
 from ef21.common.payload import Factors, Sparse
 
 BLOCK = 2048
+MARK_BLOCK = 4096
+"""Its marks fill one word for each of a program's threads."""
 TILE_HEIGHT, TILE_WIDTH = 32, 128
 SIDE = 32
 LEAST_ROOM = 1 << 20
-"""Room for candidates beyond 3·K, so that a poor threshold is mended in a few passes."""
+"""Room for candidates on top of 3·K. Past it, a poor threshold costs a second, slower pass."""
 
 _MOST_STRETCHES = 32
 
@@ -90,25 +93,40 @@ class Cuda(Portable):
         self._sweep(triton_kernels.subtract, size, *_operands(residual, span), out, size)
         return out
 
-    def select(
-        self, residual: Residual, k: int, threshold: int
-    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
-        room = min(3 * k + LEAST_ROOM, len(residual.target))
-        keys = residual.target.new_empty(room, dtype=torch.int64)
-        least_key = threshold << 32
-        while (count := self._gather(residual, least_key, keys)) > room:
+    def select(self, residual: Residual, k: int, threshold: int) -> Selection:
+        target = residual.target
+        room = min(3 * k + LEAST_ROOM, len(target))
+        indices, values, total = self._gather(residual, threshold, room)
+        histograms = indices.new_zeros((selection.DIGITS, selection.BINS))
+        search = values, total, room, histograms, k
+        for known in range(selection.DIGITS):
+            self._sweep(selection.count_digits, room, *search, known)
+        tallies = total.new_empty(_pieces(room, BLOCK))
+        self._sweep(selection.tally, room, *search, tallies)
+        winners, outcome = indices.new_empty((2, k)), total.new_empty(2)
+        self._sweep(selection.emit, room, *search, tallies.cumsum(0), indices, winners, outcome)
+        count, cutoff = outcome.tolist()
+        if count > room:
             # The k-th largest of those that found room is a bound that all the winners reach.
-            least_key = int(keys.topk(k, sorted=False).values.min())
-            residual = Residual(residual.target, residual.estimate)
-        return self.fetch_largest(residual, keys[:count], k)
+            return super().select(Residual(target, residual.estimate), k, cutoff)
+        places, bits = self.download(winners[:, :count].unbind())
+        return Selection(places.view(np.uint32), bits.view(np.float32), cutoff)
 
-    def _gather(self, residual: Residual, least_key: int, keys: Tensor) -> int:
-        counter = keys.new_zeros(1)
-        for span in residual.spans():
-            size = span.end - span.start
-            rest = size, span.start, least_key, keys, len(keys), counter
-            self._sweep(triton_kernels.gather, size, *_operands(residual, span), *rest)
-        return int(counter)
+    def _gather(self, residual: Residual, threshold: int, room: int) -> tuple[Tensor, ...]:
+        """The first `room` entries that reach the threshold, and how many reach it in all."""
+        target, spans = residual.target, residual.spans()
+        firsts = [0, *accumulate(_pieces(end - start, MARK_BLOCK) for start, end, _, _ in spans)]
+        marks = target.new_empty(firsts[-1] * MARK_BLOCK // selection.WORD, dtype=torch.int32)
+        counts, origins = (target.new_empty(firsts[-1], dtype=torch.int64) for _ in range(2))
+        for span, (first, last) in zip(spans, pairwise(firsts), strict=True):
+            place = span.end - span.start, span.start, threshold, first
+            arguments = *_operands(residual, span), *place, marks, counts, origins, MARK_BLOCK
+            self.launch(selection.mark, (last - first,), *arguments)
+        ends = counts.cumsum(0)
+        indices, values = marks.new_empty(room), target.new_empty(room)
+        arguments = marks, ends, origins, indices, values, room, MARK_BLOCK
+        self.launch(selection.collect, (len(ends),), target, residual.estimate, *arguments)
+        return indices, values, ends[-1:]
 
     def left_of(self, residual: Residual, matrix: Matrix, right: Tensor) -> Tensor:
         rows, columns = matrix.left.shape[1], matrix.right.shape[1]

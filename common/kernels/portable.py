@@ -15,6 +15,7 @@ from ef21.common.kernels.backend import (
     Backend,
     Matrix,
     Residual,
+    Selection,
     Span,
     require_fit,
 )
@@ -183,9 +184,8 @@ class Portable(Backend):
         bits = np.unpackbits(packed, count=len(numbers), bitorder="little").view(np.int8)
         return Values(1 - 2 * bits, round_scalar(float(_widen(numbers).abs().mean())))
 
-    def select(
-        self, residual: Residual, k: int, threshold: int
-    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
+    def select(self, residual: Residual, k: int, threshold: int) -> Selection:
+        # A key holds a magnitude above the complement of its index, so no two of them tie.
         keys = torch.empty(0, dtype=torch.int64, device=residual.target.device)
         for start, end, piece, _ in residual.spans():
             for first in range(start, end, BLOCK):
@@ -196,20 +196,15 @@ class Portable(Backend):
                 keys = torch.cat([keys, found])
                 if len(keys) > 2 * k:
                     keys = keys.topk(k, sorted=False).values
-        return self.fetch_largest(residual, keys, k)
-
-    def fetch_largest(
-        self, residual: Residual, keys: Tensor, k: int
-    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
-        """A key holds a magnitude above the complement of its index, so no two of them tie."""
         if len(keys) > k:
             keys = keys.topk(k, sorted=False).values
         indices = (LAST_INDEX - (keys & LAST_INDEX)).sort().values
         values = residual.target[indices]
         if residual.estimate is not None:
             values -= residual.estimate[indices]
-        places, bits = self.download([indices.int(), values.view(torch.int32)])
-        return places.view(np.uint32), bits.view(np.float32)
+        low_words, bits = self.download([indices.int(), values.view(torch.int32)])
+        cutoff = int(keys.min()) >> 32 if len(keys) == k else 0
+        return Selection(low_words.view(np.uint32), bits.view(np.float32), cutoff)
 
     def multiply(self, residual: Residual, matrices: Sequence[Matrix]) -> None:
         device = residual.target.device

@@ -16,7 +16,7 @@ _NEGLIGIBLE_ROOT = tl.constexpr(backend.NEGLIGIBLE_ROOT)
 
 
 @triton.jit
-def _places(number, block: tl.constexpr):
+def places_of(number, block: tl.constexpr):
     return number.to(tl.int64) * block + tl.arange(0, block)
 
 
@@ -27,7 +27,7 @@ def _average(old, new, keep, take):
 
 
 @triton.jit
-def _advance(target, estimate, gradient, keep, take, places, inside):
+def advance(target, estimate, gradient, keep, take, places, inside):
     """Update the momentum, and return target − estimate."""
     value = tl.load(target + places, inside, other=0.0)
     if gradient is not None:
@@ -40,7 +40,7 @@ def _advance(target, estimate, gradient, keep, take, places, inside):
 
 @triton.jit
 def add_values(vector, indices, codes, count, scale, weight, block: tl.constexpr):
-    places = _places(tl.program_id(0), block)
+    places = places_of(tl.program_id(0), block)
     inside = places < count
     values = tl.load(codes + places, inside, other=0).to(tl.float32) * scale * weight
     if indices is not None:
@@ -62,8 +62,8 @@ def add_product(
     width: tl.constexpr,
 ):
     across = tl.cdiv(columns, width)
-    i = _places(tl.program_id(0) // across, height)
-    j = _places(tl.program_id(0) % across, width)
+    i = places_of(tl.program_id(0) // across, height)
+    j = places_of(tl.program_id(0) % across, width)
     total = tl.zeros((height, width), tl.float32)
     for _ in range(rank):
         column = tl.load(left + i, i < rows, other=0).to(tl.float32)
@@ -78,7 +78,7 @@ def add_product(
 
 @triton.jit
 def descend(x, direction, size, rate, keep, block: tl.constexpr):
-    places = _places(tl.program_id(0), block)
+    places = places_of(tl.program_id(0), block)
     inside = places < size
     moved = keep * tl.load(x + places, inside) - rate * tl.load(direction + places, inside)
     tl.store(x + places, moved, inside)
@@ -98,7 +98,7 @@ def adam(
     take,
     block: tl.constexpr,
 ):
-    places = _places(tl.program_id(0), block)
+    places = places_of(tl.program_id(0), block)
     inside = places < size
     slope = tl.load(estimate + places, inside, other=0.0)
     slope = tl.where(tl.abs(slope) < _NEGLIGIBLE_ROOT, 0.0, slope)
@@ -110,38 +110,10 @@ def adam(
 
 @triton.jit
 def subtract(target, estimate, gradient, keep, take, out, size, block: tl.constexpr):
-    places = _places(tl.program_id(0), block)
-    value = _advance(target, estimate, gradient, keep, take, places, places < size)
+    places = places_of(tl.program_id(0), block)
+    value = advance(target, estimate, gradient, keep, take, places, places < size)
     if out is not None:
         tl.store(out + places, value, places < size)
-
-
-@triton.jit(do_not_specialize=["offset", "least_key", "room"])
-def gather(
-    target,
-    estimate,
-    gradient,
-    keep,
-    take,
-    size,
-    offset,
-    least_key,
-    keys,
-    room,
-    counter,
-    block: tl.constexpr,
-):
-    """Append each key that reaches `least_key`, in any order. Past `room`, only count them."""
-    places = _places(tl.program_id(0), block)
-    value = _advance(target, estimate, gradient, keep, take, places, places < size)
-    magnitude = value.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    key = (magnitude.to(tl.int64) << 32) | ((offset + places) ^ 0xFFFFFFFF)
-    found = key >= least_key
-    count = tl.sum(found.to(tl.int32))
-    if count > 0:
-        first = tl.atomic_add(counter, count.to(tl.int64), sem="relaxed")
-        slots = first + tl.cumsum(found.to(tl.int32), 0) - 1
-        tl.store(keys + slots, key, found & (slots < room))
 
 
 @triton.jit
@@ -167,14 +139,14 @@ def project(
     The strides choose between the matrix and its transpose. Stretches give a wide matrix enough
     programs, and summing them afterwards, without atomics, keeps the result repeatable.
     """
-    i, k = _places(tl.program_id(0), side), tl.arange(0, ranks).to(tl.int64)
+    i, k = places_of(tl.program_id(0), side), tl.arange(0, ranks).to(tl.int64)
     number = tl.program_id(1).to(tl.int64)
     total = tl.zeros((ranks, side), tl.float32)
     for step in range(0, stretch, side):
         j = number * stretch + step + tl.arange(0, side)
         places = j[:, None] * summed_stride + i[None, :] * kept_stride
         inside = (j < summed)[:, None] & (i < kept)[None, :]
-        value = _advance(target, estimate, gradient, keep, take, places, inside)
+        value = advance(target, estimate, gradient, keep, take, places, inside)
         known = (k < rank)[:, None] & (j < summed)[None, :]
         weights = tl.load(factor + k[:, None] * summed + j[None, :], known, other=0.0)
         total = tl.dot(weights, value, total, input_precision="ieee")

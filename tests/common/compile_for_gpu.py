@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -28,7 +29,11 @@ class Compiler(Cuda):
             elif isinstance(argument, float):
                 signature[name] = "fp32"
             # As at a launch, an integer 1 becomes a constant.
-            elif parameter.is_constexpr or argument in (None, 1):
+            elif (
+                parameter.is_constexpr
+                or argument is None
+                or (argument == 1 and not parameter.do_not_specialize)
+            ):
                 signature[name], constants[name] = "constexpr", argument
             else:
                 signature[name] = "i32" if argument < 2**31 else "i64"
@@ -48,7 +53,9 @@ if __name__ == "__main__":
     backend.adam(x, g, m, 0.1, 0.9, 0.9, 2.0, 1e-8)
     backend.blend(x, g, 0.1)
     backend.read(Residual(x, g), [Span(0, 48)])
-    backend.select(Residual(x, g, [m], 0.1), 5, 1)
+    # Nothing runs, so the counts that it reads back are whatever was in memory.
+    with mock.patch.object(torch.Tensor, "tolist", return_value=[0, 0]):
+        backend.select(Residual(x, g, [m], 0.1), 5, 1)
     matrix = Matrix(Span(0, len(x)), np.zeros((2, 64), "f"), np.zeros((2, 48), "f"))
     backend.multiply(Residual(x, g, [m], 0.1), [matrix])
     backend.multiply_transposed(Residual(x), [matrix])

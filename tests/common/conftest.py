@@ -28,5 +28,6 @@ def device(request, monkeypatch):
         from ef21.common.kernels import cuda
 
         monkeypatch.setattr(cuda, "LEAST_ROOM", 500)
+        monkeypatch.setattr(cuda, "MARK_BLOCK", 1024)
         monkeypatch.setattr(kernels, "_CPU", cuda.Cuda())
     return "cpu"

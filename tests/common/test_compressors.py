@@ -164,6 +164,31 @@ def test_updates_the_momentum_once_and_leaves_the_rest(device, spec, monkeypatch
     np.testing.assert_allclose(expanded(payload, NETWORK.size), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("spec", "bits"), [("sign", None), *(("dense", b) for b in (4, 8, 16))])
+def test_every_device_gives_the_same_codes(device, spec, bits, monkeypatch):
+    vector, compressor = noise(6), compressors.create(spec, NETWORK, value_bits=bits)
+    (found,) = compressor.compress(Residual(on(device, vector)))
+    monkeypatch.setattr(kernels, "_CPU", kernels.Cpu())
+    (expected,) = compressor.compress(Residual(on("cpu", vector)))
+    np.testing.assert_array_equal(found.values.codes, expected.values.codes)
+    assert found.values.scale == expected.values.scale
+
+
+@pytest.mark.parametrize(
+    ("spec", "percent"),
+    [("topk:1%", 2.1), ("lowrank:2", 2.1), ("threshold:3", 1), ("sign", 3.2), ("dense", 25)],
+)
+def test_the_residual_stays_on_its_device(device, spec, percent, monkeypatch):
+    residual, copied = Residual(on(device, noise(7, 200 * 200))), []
+    backend = kernels.backend_for(residual.target)
+    if not hasattr(backend, "download"):
+        pytest.skip("the CPU's own kernels copy nothing")
+    download = backend.download
+    monkeypatch.setattr(backend, "download", lambda each: copied.extend(each) or download(each))
+    compressors.create(spec, Layout.of_shapes([(200, 200)]), value_bits=8).compress(residual)
+    assert 0 < sum(tensor.nbytes for tensor in copied) <= percent / 100 * residual.target.nbytes
+
+
 @pytest.mark.parametrize("spec", CONTRACTIVE)
 def test_error_feedback_closes_in_on_a_fixed_target(spec):
     compressor, target = compressors.create(spec, NETWORK), torch.tensor(noise(5))

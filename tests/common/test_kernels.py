@@ -153,14 +153,19 @@ def test_sum_sparse_has_the_bits_of_adding_in_order():
     assert len(kernels.sum_sparse([(1.0, ())]).indices) == 0
 
 
-def test_a_gpu_that_rounds_differently_is_not_trusted():
+def test_a_gpu_that_computes_differently_is_not_trusted():
     class Sloppy(Portable):
         def descend(self, x, direction, rate, keep):
             x.copy_(F(keep) * x.double() - F(rate) * direction.double())
 
+    class Shortsighted(Portable):
+        def select(self, residual, k, threshold):
+            return super().select(residual, k - 1, threshold)
+
     kernels._prove(Portable(), torch.device("cpu"))
-    with pytest.raises(ArithmeticError):
-        kernels._prove(Sloppy(), torch.device("cpu"))
+    for backend in (Sloppy(), Shortsighted()):
+        with pytest.raises(ArithmeticError):
+            kernels._prove(backend, torch.device("cpu"))
 
 
 def test_loops_run_where_no_cache_can_be_written(monkeypatch):
@@ -179,7 +184,8 @@ def test_triton_kernels_compile_for_a_gpu_and_round_correctly(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, script, tmp_path], env=environment, check=True)
     programs = {path.stem: path.read_text() for path in tmp_path.glob("*.ptx")}
-    names = {"adam", "add_product", "add_values", "descend", "gather", "project", "subtract"}
+    names = {"adam", "add_product", "add_values", "descend", "project", "subtract"}
+    names |= {"mark", "collect", "count_digits", "tally", "emit"}
     assert {name.partition("-")[0] for name in programs} == names
     for name, ptx in programs.items():
         assert ".ftz" not in ptx, name

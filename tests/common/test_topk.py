@@ -66,6 +66,20 @@ def test_updates_the_momentum_once_even_when_it_must_look_again(device):
         check(payload, momentum - estimate, 45)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_selection_reports_its_cutoff_among_many_ties(device, seed):
+    rng = np.random.default_rng(seed)
+    levels = 2 ** rng.integers(1, 12)
+    vector = (rng.integers(-levels, levels, 7000) * rng.choice([1, 0.37])).astype(F)
+    k, least = int(rng.integers(1, 7000)), F(rng.uniform(0.1, levels / 4))
+    residual = Residual(on(device, vector))
+    found = kernels.backend_for(residual.target).select(residual, k, int(least.view(np.int32)))
+    expected = top_k(np.where(np.abs(vector) >= least, vector, 0), k)
+    np.testing.assert_array_equal(found.indices, expected)
+    same_bits(found.values, vector[expected])
+    assert found.cutoff == (len(expected) == k) * np.abs(vector[expected]).min().view(np.int32)
+
+
 @given(st.integers(1, 3000), st.integers(1, 400), st.integers(0, 12), st.integers(0, 99))
 def test_matches_a_stable_sort(size, k, variety, seed):
     rng, compressor = np.random.default_rng(seed), create(k, size)
