@@ -26,7 +26,10 @@ from benchmarks.processes import Failed
 from benchmarks.report import Row
 
 LINKS = ("unshaped", "100", "10", "20+10")
-FIELD = ("ef21", "ddp", "ddp+fp16", "powersgd:2+fp16", "powersgd:4", "powersgd:4+fp16", "fedavg:4")
+FIELD = (
+    *("ef21", "ddp", "ddp+fp16"),
+    *("powersgd:2", "powersgd:2+fp16", "powersgd:4", "powersgd:4+fp16", "powersgd:8", "fedavg:4"),
+)
 
 _ATTEMPTS = 3
 _LENGTHENING = 1.15

@@ -28,7 +28,9 @@ from ef21.server.stream import Outgoing, Stream
 from ef21.v1.master_pb2 import Downstream, Heartbeat, Upstream
 
 _REFRESH_SECONDS = 0.5
-_FLUSH_SECONDS = 1.0
+_LONGEST_STATUS_SECONDS = 2.0
+"""A status takes time in proportion to the workers, so with many it is written less often."""
+_STOP_SECONDS = 1.0
 _PARTING_POLL_SECONDS = 0.005
 
 
@@ -60,7 +62,7 @@ class Master:
         self._background = ThreadPoolExecutor(1, "ef21-background")
         self._warm = False
         self._lock = threading.Lock()
-        self._refreshed = 0.0
+        self._flushed = self._status_due = 0.0
         self._ended = threading.Event()
         self._end = End("failed")
         self._crash: Exception | None = None
@@ -87,7 +89,7 @@ class Master:
             self._alone(self._keep_time)
             self._ended.wait(interval)
         self._alone(self._close_streams)
-        self._server.stop(_FLUSH_SECONDS).wait()
+        self._server.stop(_STOP_SECONDS).wait()
         self._background.shutdown()
         while self._parting and self._crash is None:
             time.sleep(_PARTING_POLL_SECONDS)
@@ -193,9 +195,12 @@ class Master:
         if not self._warm and (job := self.coordinator.lobby.job) is not None:
             self._warm = True
             self._background.submit(load_kernels, job)
-        if now - self._refreshed >= _REFRESH_SECONDS:
-            self._refreshed = now
-            self._observer.progress(self._results.refresh())
+        if now - self._flushed >= _REFRESH_SECONDS:
+            self._flushed = now
+            self._results.flush()
+            if now >= self._status_due:
+                self._status_due = now + min(len(self._streams) / 128, _LONGEST_STATUS_SECONDS)
+                self._observer.progress(self._results.publish_status())
 
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:

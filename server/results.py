@@ -1,6 +1,5 @@
 """What the master writes into the run folder as the run proceeds, and at its end."""
 
-import dataclasses
 import time
 
 from ef21.common import tensor_files
@@ -59,14 +58,17 @@ class Results:
                     self._reported[worker, series.name] = number
                     self._metrics.add(number, worker, series.name, value, count)
 
-    def refresh(self) -> Summary:
-        """Bring the files up to date, and return the state of the run."""
+    def flush(self) -> None:
+        """Bring the logs up to date."""
         self._write_job()
         training = self._coordinator.training
         if training is not None and training.run.record.members:
             workers = len(training.run.record.members)
             self._metrics.pool(workers=workers, before=self.round - 2 * METRIC_ROUNDS)
         self.ledger.flush()
+
+    def publish_status(self) -> Summary:
+        """Write the state of the run as of the last flush, and return it."""
         summary = self._summarize()
         self._folder.write_status(summary.model_dump())
         return summary
@@ -126,8 +128,7 @@ class Results:
         training = self._coordinator.training
         parameters = training.run.state.manifest.layout.size if training else 0
         up, down = (self.ledger.totals.get((name, way), Totals()) for way in ("up", "down"))
-        known = dataclasses.asdict(site)
-        known["missing_rounds"] = site.missing_until(self.round)
+        known = vars(site) | {"missing_rounds": site.missing_until(self.round)}
         return WorkerSummary(
             **known,
             name=name,

@@ -1,14 +1,13 @@
 """One gRPC stream to the master, on a socket of its own."""
 
-import socket
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ef21.common.errors import TryAgain
-from ef21.common.ledger import Ledger, Meter
+from ef21.common.ledger import Ledger
 from ef21.common.limits import MAX_MESSAGE_BYTES
-from ef21.common.net import channels, sockets
+from ef21.common.net import channels
 from ef21.common.net.address import Address
 from ef21.common.net.calls import ClientCall
 from ef21.common.net.tokens import Token
@@ -34,17 +33,17 @@ class Endpoint:
 class Connection:
     """Sending never waits for the link. A broken stream shows in `receive`, as `TryAgain`."""
 
-    def __init__(self, endpoint: Endpoint, silence: float, *, returning: bool) -> None:
+    def __init__(
+        self, endpoint: Endpoint, silence: float, ledger: Ledger | None, *, returning: bool
+    ) -> None:
         self.silence = silence
         """How long `receive` waits without a frame before it gives the master up."""
         self.progress_seconds = silence
         """How often it tells the master that a download is advancing."""
         self.round = 0
         self._endpoint = endpoint
-        self._returning = returning
         self._assembler = chunks.Assembler(Downstream)
-        self._book = Bookkeeper()
-        self._older_sockets = sockets.open_sockets()
+        self._book = None if ledger is None else Bookkeeper(ledger, returning=returning)
         self._channel = channels.open_channel(
             endpoint.address, endpoint.token, insecure=endpoint.insecure
         )
@@ -77,24 +76,14 @@ class Connection:
             if quiet and len(frame) > _HEARTBEAT_BYTES:
                 self.send([Upstream(progress=Progress())])
             if assembled := self._assembler.feed(frame, MAX_MESSAGE_BYTES):
-                if self._book.open:
-                    self._book.add(*assembled, self.round, returning=self._returning)
+                if self._book is not None:
+                    self._book.add(*assembled, self.round)
                 return assembled[0]
 
-    def book_as(self, worker: str, ledger: Ledger | None) -> None:
+    def book_as(self, worker: str) -> None:
         """Start writing to the worker's own ledger, if it keeps one, once its name is known."""
-        meter = None
-        if ledger is not None:
-            port = self._endpoint.address.port
-
-            def matches(candidate: socket.socket) -> bool:
-                return bool(candidate.getpeername()[1] == port)
-
-            now_open = sockets.open_sockets()
-            new = [now_open[inode] for inode in now_open.keys() - self._older_sockets.keys()]
-            self._book.counter = sockets.find_counter(new, matches)
-            meter = Meter(ledger, worker, self._book.counter, "up")
-        self._book.start(meter)
+        if self._book is not None:
+            self._book.start(worker, self._endpoint.address.port)
 
     def abort(self, reason: str) -> None:
         """Make `receive` raise. Safe in a signal handler, since it takes no lock."""
@@ -112,7 +101,8 @@ class Connection:
         self._call.close()
         self._channel.close()
         self._assembler.close()
-        self._book.close()
+        if self._book is not None:
+            self._book.close()
 
     def _next_frame(self) -> bytes:
         self._waiting_since = self._ticks
@@ -131,16 +121,15 @@ class Connection:
     def _frames(self, messages: Iterable[Upstream]) -> Iterator[bytes]:
         for message in messages:
             frames = chunks.frames(Upstream, message.SerializeToString())
-            if self._book.open:
-                size = sum(map(len, frames))
-                self._book.add(message, size, self.round, returning=self._returning)
+            if self._book is not None:
+                self._book.add(message, sum(map(len, frames)), self.round)
             yield from frames
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
             self._ticks += 1
             self._call.poll()
-            if self._ticks % _FLUSH_TICKS == 0:
+            if self._book is not None and self._ticks % _FLUSH_TICKS == 0:
                 self._book.flush()
             since = self._waiting_since
             if since is not None and (self._ticks - since) * _TICK_SECONDS > self.silence:

@@ -69,7 +69,8 @@ class Link:
                 self.drop(cause)
 
     def dial_once(self, seconds: float = _GREETING_SECONDS) -> Connection:
-        connection = Connection(self._endpoint, seconds, returning=self.hello.returning)
+        ledger = self.home.ledger if self.home else None
+        connection = Connection(self._endpoint, seconds, ledger, returning=self.hello.returning)
         self._connection = connection
         try:
             connection.send([Upstream(hello=self.hello)])
@@ -78,7 +79,7 @@ class Link:
             self._connection = None
             connection.close()
             raise
-        connection.book_as(self.hello.name, self.home.ledger if self.home else None)
+        connection.book_as(self.hello.name)
         grace = self.job.cluster.grace
         connection.silence, connection.progress_seconds = 3 * grace, grace / 8
         if self._profile is not None:
