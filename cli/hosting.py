@@ -106,6 +106,8 @@ def host(master: Master, post: Post, display: Display, companion: Companion) -> 
     torch.set_num_threads(1)
     # Otherwise each full collection walks all of torch, and stalls a round.
     gc.freeze()
+    # A round holds a few dozen objects for each worker, which need no collector to be freed.
+    gc.set_threshold(50_000)
     with serving.prometheus(post.prometheus, master.folder, display):
         if error := asyncio.run(until_ended()):
             raise error

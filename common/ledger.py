@@ -136,7 +136,7 @@ class Meter:
         self._ledger.write(self._worker, self._incoming, entry, growth)
 
     def poll(self) -> None:
-        if self._counter is not None:
+        if self._counter is not None and self._in_flight:
             self._settle(self._counter.read()[0])
 
     def flush(self) -> None:

@@ -141,20 +141,19 @@ class Master:
             call.send(None)
             return
         stream = self._streams[connection] = Stream(call)
+        call.receive(partial(self._read, connection, stream))
 
-        def read(frame: bytes | None) -> None:
-            if frame is None or stream.closing or self._ended.is_set():
-                stream.close()
-                return
-            try:
-                limit = self.coordinator.message_limit(connection)
-                if assembled := stream.assembler.feed(frame, limit):
-                    self._take(connection, stream, *assembled)
-            except Error as error:
-                self._report(self.coordinator.reject, connection, error)
-            call.receive(read)
-
-        call.receive(read)
+    def _read(self, connection: int, stream: Stream, frame: bytes | None) -> None:
+        if frame is None or stream.closing or self._ended.is_set():
+            stream.close()
+            return
+        try:
+            limit = self.coordinator.message_limit(connection)
+            if assembled := stream.assembler.feed(frame, limit):
+                self._take(connection, stream, *assembled)
+        except Error as error:
+            self._report(self.coordinator.reject, connection, error)
+        stream.call.receive(partial(self._read, connection, stream))
 
     def _part(self, connection: int) -> None:
         stream = self._streams.pop(connection)

@@ -35,7 +35,8 @@ class Ef21Sgdm(Method):
         channel.send_whole(self.estimate)
 
     def update(self, observation: Observation, channel: Channel) -> None:
-        channel.send(self.residual(observation), last=True)
+        # A subclass that extends this method may go on to read the estimate.
+        channel.send(self.residual(observation), last=type(self).update is Ef21Sgdm.update)
 
     def rebase(self, shared_estimate: Tensor, discarded: Payload) -> None:
         self.estimate.copy_(shared_estimate)
@@ -69,7 +70,7 @@ class Ef21SgdmAbs(Ef21Sgdm):
     """Algorithm 4, for absolute compressors: c = γ·C((v − g_i)/γ), so the error shrinks with γ."""
 
     def update(self, observation: Observation, channel: Channel) -> None:
-        channel.send(self.residual(observation), unit=observation.step_size, last=True)
+        channel.send(self.residual(observation), unit=observation.step_size)
 
 
 class Ef21Storm(Ef21Sgdm):

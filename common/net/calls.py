@@ -182,8 +182,12 @@ class ServerCall(_End):
 
     def receive(self, take: Callable[[bytes | None], None]) -> None:
         """Have `take` called with the next frame, or with None if there are no more."""
-        self._take = take
-        self._call.start_server_batch((_core.ReceiveMessageOperation(_NO_FLAGS),), self._received)
+
+        def received(event: Any) -> object:
+            self._guard(take, event.batch_operations[0].message())
+            return _CALL_GOES_ON
+
+        self._call.start_server_batch((_core.ReceiveMessageOperation(_NO_FLAGS),), received)
 
     def when_over(self, callback: Callable[[], None]) -> bool:
         """Return False, and never call it, if the call is over already."""
@@ -201,10 +205,6 @@ class ServerCall(_End):
     def _sent(self, event: Any) -> object:
         if event.success:
             self._guard(self._send_next)
-        return _CALL_GOES_ON
-
-    def _received(self, event: Any) -> object:
-        self._guard(self._take, event.batch_operations[0].message())
         return _CALL_GOES_ON
 
 
