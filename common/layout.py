@@ -68,6 +68,10 @@ class Layout:
         return self.slots[-1].end if self.slots else 0
 
     @cached_property
+    def nbytes(self) -> int:
+        return 4 * self.size
+
+    @cached_property
     def group_spans(self) -> tuple[tuple[int, int, int], ...]:
         """(group, start, end) for each run of neighbouring slots in one group."""
         spans: list[tuple[int, int, int]] = []

@@ -48,7 +48,7 @@ def as_messages(broadcasts: list[bytes]) -> Iterator[Downstream]:
 
 def backlog_limit(state: SharedState) -> int:
     """The bytes of broadcasts that may wait on the master for one worker."""
-    return max(_LEAST_BACKLOG_LIMIT, 2 * state.manifest.layout.size)
+    return max(_LEAST_BACKLOG_LIMIT, state.manifest.layout.nbytes // 2)
 
 
 class Backlog:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ef21.common.errors import InputError
 from ef21.common.limits import MAX_WORKERS
+from ef21.common.net import calls
 from ef21.common.net.address import Address
 from ef21.common.net.channels import SERVICE
 from ef21.common.net.runtime import grpc
@@ -17,7 +18,7 @@ from ef21.server.identity import Identity
 
 _PING_TIMEOUT_MS = 600_000
 _INSPECTING_THREADS = 64
-"""Each download by `ef21 fetch` holds one. Workers hold none."""
+"""Each download by `ef21 fetch` holds one. Workers, and callers without the token, hold none."""
 
 
 class _Gate(grpc.ServerInterceptor):
@@ -25,6 +26,7 @@ class _Gate(grpc.ServerInterceptor):
 
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
+        self._refusal = calls.handler(_refuse)
 
     def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: Any
@@ -32,11 +34,13 @@ class _Gate(grpc.ServerInterceptor):
         public = details.method.startswith(f"/{health.SERVICE}/")
         if public or self._identity.admits(details.invocation_metadata):
             return continuation(details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
+        return self._refusal
 
 
-def _refuse(_requests: object, context: grpc.ServicerContext) -> None:
-    context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
+def _refuse(call: calls.ServerCall) -> None:
+    call.context.set_code(grpc.StatusCode.UNAUTHENTICATED)
+    call.context.set_details("wrong token")
+    call.send(None)
 
 
 def require_free(address: Address) -> None:

@@ -59,7 +59,7 @@ class Master:
         self._streams: dict[int, Stream] = {}
         self._connections = itertools.count()
         self._parting: list[Stream] = []
-        self._background = ThreadPoolExecutor(1, "ef21-background")
+        self._disk = ThreadPoolExecutor(1, "ef21-disk")
         self._warm = False
         self._lock = threading.Lock()
         self._flushed = self._status_due = 0.0
@@ -90,7 +90,7 @@ class Master:
             self._ended.wait(interval)
         self._alone(self._close_streams)
         self._server.stop(_STOP_SECONDS).wait()
-        self._background.shutdown()
+        self._disk.shutdown()
         while self._parting and self._crash is None:
             time.sleep(_PARTING_POLL_SECONDS)
             self._alone(self._settle_parting)
@@ -193,7 +193,7 @@ class Master:
         self._settle_parting()
         if not self._warm and (job := self.coordinator.lobby.job) is not None:
             self._warm = True
-            self._background.submit(load_kernels, job)
+            threading.Thread(target=load_kernels, args=(job,), name="ef21-warm-up").start()
         if now - self._flushed >= _REFRESH_SECONDS:
             self._flushed = now
             self._results.flush()
@@ -252,7 +252,7 @@ class Master:
             except Exception as error:
                 self._alone(self._fail, error)
 
-        self._background.submit(see_through)
+        self._disk.submit(see_through)
 
     def _disk_error(self, error: OSError) -> Error:
         return Error(f"cannot write to {self.folder.path}: {error.strerror or error}")

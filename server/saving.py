@@ -84,6 +84,6 @@ class Saving:
         if not self.outdated or self._rounds.skipped_rounds:
             return False
         # Everyone keeps the broadcasts since the last checkpoint, so their size is bounded too.
-        limit = max(_LEAST_HISTORY_BYTES, state.manifest.layout.size // 2)
+        limit = max(_LEAST_HISTORY_BYTES, state.manifest.layout.nbytes // 8)
         interval = self._run.record.job.cluster.checkpoint_seconds
         return now - self._last_time >= interval or state.history.size - self._history_size > limit

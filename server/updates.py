@@ -49,8 +49,7 @@ class Updates:
     def hold(self, name: str, update: Update, now: float) -> None:
         groups = self._manifest.groups
         sizes, decays = update.step_sizes[:], update.weight_decays[:] or [0.0] * groups
-        # The sum also catches a NaN, which `min` may pass over.
-        finite = 0 <= min(sizes + decays) <= sum(sizes + decays) < math.inf
+        finite = all(0 <= scalar < math.inf for scalar in sizes + decays)
         if not (finite and len(sizes) == len(decays) == groups):
             raise ProtocolError("an update needs a finite step size for each parameter group")
         new_buffers = buffers.decode(sent, self._manifest) if (sent := update.buffers) else {}

@@ -31,7 +31,10 @@ class Endpoint:
 
 
 class Connection:
-    """Sending never waits for the link. A broken stream shows in `receive`, as `TryAgain`."""
+    """Sending never waits, and fails only if the ledger does.
+
+    A broken stream shows in `receive`, as `TryAgain`.
+    """
 
     def __init__(
         self, endpoint: Endpoint, silence: float, ledger: Ledger | None, *, returning: bool

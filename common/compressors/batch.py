@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ef21.common.compressors import toolkit
 from ef21.common.compressors.base import Residual, RowCosts
-from ef21.common.kernels.loops import rows, selection
+from ef21.common.kernels.loops import rice, rows, selection
 
 
 def send_rows(
@@ -35,7 +35,7 @@ def send_rows(
         indices,
         values,
         np.empty(len(values), np.int16),
-        np.empty(0, np.uint8),
+        rice.NO_STREAM,
     )
     if not finite:
         toolkit.diverged()

@@ -93,7 +93,7 @@ class Cpu(Backend):
         elementwise.fade(_view(vector), share)
 
     def all_finite(self, pieces: Sequence[Tensor]) -> bool:
-        peaks = map(elementwise.peak_magnitude, map(np.ndarray.ravel, map(_view, pieces)))
+        peaks = [elementwise.peak_magnitude(_view(piece).ravel()) for piece in pieces]
         return bool(max(peaks) < INFINITE)
 
     def squared_distance(self, target: Tensor, estimate: Tensor | None) -> float:

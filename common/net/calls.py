@@ -191,7 +191,13 @@ class ServerCall(_End):
 
     def when_over(self, callback: Callable[[], None]) -> bool:
         """Return False, and never call it, if the call is over already."""
-        return self.context.add_callback(lambda: self._guard(callback))
+
+        def end() -> None:
+            # Frames that will never leave may hold files, and refer back to this call.
+            self._outbox = deque([None])
+            callback()
+
+        return self.context.add_callback(lambda: self._guard(end))
 
     def _give_up(self) -> None:
         self.context.cancel()

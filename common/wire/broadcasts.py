@@ -43,4 +43,7 @@ def decode_step(wire: round_pb2.Step, groups: int) -> Step:
 
 
 def _finite(step: Step) -> bool:
-    return all(map(_FLOAT32_MAX.__ge__, map(abs, (*step.rates, *step.keeps, step.correction))))
+    for scalar in (*step.rates, *step.keeps, step.correction):
+        if not abs(scalar) <= _FLOAT32_MAX:
+            return False
+    return True

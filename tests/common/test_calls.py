@@ -109,6 +109,26 @@ def test_another_thread_can_end_a_wait_and_the_server_hears_of_it(connect):
         assert over.wait(60)
 
 
+def test_a_server_lets_go_of_what_it_could_not_send(connect):
+    kept, released = [], threading.Event()
+
+    def endless():
+        try:
+            while True:
+                yield bytes(100_000)
+        finally:
+            released.set()
+
+    def accept(call):
+        kept.append(call)
+        assert call.when_over(lambda: None)
+        call.send(endless())
+
+    with closing(calls.ClientCall(connect(calls.handler(accept)), METHOD, [])) as call:
+        assert call.receive()
+    assert released.wait(60)
+
+
 def test_a_frame_that_cannot_be_made_ends_the_call(connect):
     def failing():
         yield b"first"

@@ -75,7 +75,7 @@ def test_indices_survive_and_follow_the_specification(places):
     message = encoded(Sparse(0, indices, Values(np.ones(len(indices), F))))
     gaps = read_symbols(message.parts[0].gaps, len(indices))
     assert (np.cumsum(np.add(gaps, 1)) - 1).tolist() == sorted(places)
-    assert rice.write_indices(indices, np.empty(0, np.uint8)) == len(message.parts[0].gaps)
+    assert rice.write_indices(indices, rice.NO_STREAM) == len(message.parts[0].gaps)
     assert vectors.decode(message, MAX_MODEL_ENTRIES)[0].indices.tolist() == sorted(places)
 
 

@@ -159,6 +159,17 @@ def test_neolithic_stays_within_the_wire_limit_when_an_outlier_hides_k():
     assert sum(len(part.indices) for part in worker.payload) <= 3 * 64
 
 
+def test_a_patient_outbox_delivers_every_last_message_but_only_when_it_must():
+    outbox = Outbox(compressors.create("dense", Layout.of_shapes([(3,)])), patient=True)
+    first, second = (compressors.Residual(torch.ones(3), torch.zeros(3)) for _ in range(2))
+    outbox.send(first, last=True)
+    outbox.send(second, last=True)
+    assert (first.estimate.tolist(), second.estimate.tolist()) == ([1] * 3, [0] * 3)
+    outbox.settle()
+    outbox.settle()
+    assert second.estimate.tolist() == [1] * 3
+
+
 def test_the_outbox_measures_one_round_over_all_its_messages():
     outbox = Outbox(compressors.create("topk:1", Layout.of_shapes([(3,)]), value_bits=32))
     owed = torch.tensor([1.0, 2, 2])

@@ -109,7 +109,7 @@ def test_health_follows_the_standard(live):
         assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
 
 
-def test_calls_that_never_send_their_request_hold_nobody_up(ef21, live):
+def test_idle_calls_without_the_token_hold_nobody_up(ef21, live):
     with open_channel(live.address, live.master.identity.token, insecure=False) as channel:
         methods = ("/grpc.health.v1.Health/Check", f"/{SERVICE}/Read")
         idle = [ClientCall(channel, method, []) for method in methods for _ in range(80)]

@@ -32,6 +32,8 @@ MAX_SYMBOL_BITS = 34
 SPARE_WORDS = 2
 """Words that must follow a stream, since bits are moved a word at a time. A reader's are zero."""
 BROKEN = -1
+NO_STREAM: Stream = np.empty(0, np.uint8)
+"""Writing to it only measures."""
 
 _MODE_BITS = 6
 _UNARY = 32
@@ -147,7 +149,7 @@ def _write_block(
 
 @exact
 def write_codes(codes: AnyCodes, stream: Stream) -> tuple[Scalar, Scalar]:
-    """Return the least magnitude and the bytes filled. An empty stream only measures them."""
+    """Return the least magnitude and the bytes filled."""
     floor = np.int32(1 << 15)
     for j in range(len(codes)):
         floor = min(floor, np.int32(abs(np.int32(codes[j]))))
@@ -163,7 +165,7 @@ def write_codes(codes: AnyCodes, stream: Stream) -> tuple[Scalar, Scalar]:
 
 @exact
 def write_indices(indices: Indices, stream: Stream) -> Scalar:
-    """Return the bytes filled. An empty stream only measures them."""
+    """Return the bytes filled."""
     words, block, position, mode = as_words(stream), _new_block(), np.int64(0), np.int64(0)
     for start in range(0, len(indices), BLOCK):
         some = indices[start : start + BLOCK]
