@@ -3,6 +3,7 @@
 Run: python benchmarks/sparse_data.py
 """
 
+import argparse
 import resource
 import subprocess
 import sys
@@ -65,7 +66,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        measure(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("file", nargs="?", type=Path, help="measure this file instead")
+    if file := parser.parse_args().file:
+        measure(file)
     else:
         main()

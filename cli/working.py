@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ef21.cli.terminal import plain_console
-from ef21.common.errors import InputError
+from ef21.common.errors import InputError, RunStopped
 from ef21.common.names import printable
 from ef21.common.settings.choices import LOCAL_KEYS, split_local
 from ef21.common.settings.job import Job
@@ -54,7 +54,12 @@ def work(
 
     stop_on_signals(link)
     say = partial(plain_console(outlives_reader=True).print, soft_wrap=True)
-    optimizer = training.train(link, load, device, say)
+    try:
+        optimizer = training.train(link, load, device, say)
+    except RunStopped:
+        saved = link.home is not None and link.home.folder.worker_state.exists()
+        print("Stopped. The same command continues from its saved state." if saved else "Stopped.")
+        raise
     print(printable(f"{optimizer.name} finished after {optimizer.round} rounds"))
 
 

@@ -1,6 +1,7 @@
 """Writing a file so that a crash or a full disk leaves the previous one intact."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +14,9 @@ def draft_of(path: Path) -> Path:
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
+def drafting(path: Path, draft: Path | None = None) -> Iterator[Path]:
     """Yield where to write the next version of `path`, and clean up if writing fails."""
-    draft = draft_of(path)
+    draft = draft or draft_of(path)
     try:
         yield draft
     except OSError as error:
@@ -24,13 +25,22 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Like `drafting`, and then put the draft in place."""
-    with drafting(path) as draft:
-        yield draft
-        if durable:
-            sync(draft)
-        draft.replace(path)
+def replacing(path: Path, *, durable: bool = True, contested: bool = False) -> Iterator[Path]:
+    """Like `drafting`, and then put the draft in place.
+
+    A path that others may be writing too is `contested`, and gets a draft of its own. Any other
+    has one draft, which overwrites whatever a crash has left.
+    """
+    own = path.with_name(f"{path.name}.{secrets.token_hex(4)}") if contested else path
+    with drafting(path, draft_of(own)) as draft:
+        try:
+            yield draft
+            if durable:
+                sync(draft)
+            draft.replace(path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
 
 
 def sync(path: Path) -> None:

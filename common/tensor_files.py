@@ -30,7 +30,10 @@ Record = TypeVar("Record", bound=BaseModel)
 def write_model(
     path: Path, state: SharedState, agreement: str, frozen: Mapping[str, Tensor] | None = None
 ) -> None:
-    """Write a `state_dict`, in the model's own types. Tied weights appear under each name."""
+    """Write a `state_dict`, in the model's own types. Tied weights appear under each name.
+
+    Workers on one machine may all write it to the same path.
+    """
     manifest = state.manifest
     pieces = manifest.layout.split(state.replica.x)
     known = {spec.name: piece for spec, piece in zip(manifest.trained, pieces, strict=True)}
@@ -42,7 +45,7 @@ def write_model(
             tensors[spec.name] = tensor
             tensors |= {alias: tensor.clone() for alias in spec.aliases}
     metadata = {"format": "pt", "ef21.round": str(state.position.round)}
-    with replacing(path) as draft:
+    with replacing(path, contested=True) as draft:
         _save(draft, tensors, metadata | ({AGREEMENT_KEY: agreement} if agreement else {}))
 
 

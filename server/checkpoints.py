@@ -57,7 +57,7 @@ def resume(folder: RunFolder, choices: Choices) -> Run | None:
                 "--out, or raise rounds to train it further"
             )
     else:
-        run.record.done = False
+        run.reopened, run.record.done = run.record.done and folder.summary.exists(), False
     return run
 
 

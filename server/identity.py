@@ -28,6 +28,9 @@ class Identity:
         if not (folder.token.exists() and folder.key.exists()):
             key = ec.generate_private_key(CURVE)
             token = Token(secrets.token_bytes(SECRET_BYTES), key.public_key())
+            ignored = folder.path / ".gitignore"
+            if not ignored.exists():
+                write_text(ignored, f"{folder.key.name}\n{folder.token.name}\n")
             write_text(folder.key, _as_pem(key).decode(), mode=_OWNER_ONLY)
             write_text(folder.token, token.reveal() + "\n", mode=_OWNER_ONLY)
             return cls(key, token)

@@ -4,6 +4,7 @@ import time
 
 from ef21.common import tensor_files
 from ef21.common.errors import ProtocolError
+from ef21.common.files import write_text
 from ef21.common.ledger import Ledger, Totals
 from ef21.common.limits import MAX_METRICS, METRIC_ROUNDS
 from ef21.common.metrics_log import POOLED, MetricsLog
@@ -81,6 +82,9 @@ class Results:
         summary = self._summarize()
         summary.status, summary.message = end.status, str(end.error or "")
         summary.waiting_for = []
+        if self._still_finished:
+            write_text(self._folder.status, self._folder.summary.read_text("utf-8"))
+            return summary
         if training := self._coordinator.training:
             if end.status != "diverged":
                 state, agreement = training.run.state, training.run.record.agreement
@@ -90,9 +94,14 @@ class Results:
         self._folder.write_status(summary.model_dump())
         return summary
 
+    @property
+    def _still_finished(self) -> bool:
+        training = self._coordinator.training
+        return training is not None and training.still_finished
+
     def _write_job(self) -> None:
         job = self._coordinator.lobby.job
-        if job is not None and job is not self._written_job:
+        if job is not None and job is not self._written_job and not self._still_finished:
             self._folder.write_job(as_toml(job))
             self._written_job = job
 

@@ -23,6 +23,8 @@ class Run:
         """Allocate a run whose x is yet to be filled in."""
         job = record.job
         self.record = record
+        self.reopened = False
+        """It had finished, and is now to train further."""
         self.method = methods.lookup(job.method.name)
         x = torch.empty(manifest.layout.size, dtype=torch.float32, device="cpu")
         self.replica = PatientReplica(manifest.layout, job.step, x)

@@ -67,6 +67,11 @@ class Training:
             # No worker is admitted to a run that a crash could erase.
             self.saving.request(barrier=True)
 
+    @property
+    def still_finished(self) -> bool:
+        """A finished run stays so on the disk until workers are seated to train it further."""
+        return self.run.reopened and not self.started
+
     def advance(self, now: float) -> None:
         """Do all that the events so far allow."""
         if self.ending is not None and self.ending.over:
@@ -101,7 +106,7 @@ class Training:
         if self.ending is not None:
             return
         # Half a replay is no state to save. The checkpoint and the workers still have it all.
-        if self.phase is not Phase.RECOVERING:
+        if self.phase is not Phase.RECOVERING and not self.still_finished:
             self.saving.request(barrier=True)
         self.run.record.done, self.run.record.stopped = end.status == "done", True
         stopped = end.status == "stopped"

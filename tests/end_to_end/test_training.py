@@ -65,6 +65,21 @@ def test_a_finished_run_trains_further_when_rounds_is_raised(processes, tmp_path
     assert_replicas_equal(summary)
 
 
+def test_a_finished_run_stays_finished_if_its_further_training_is_refused(processes, tmp_path):
+    processes.ef21("run", "--out", "run", settings={"rounds": 5}).succeed()
+    names = ("summary.json", "status.json", "job.toml", "checkpoint.safetensors")
+    before = [(tmp_path / "run" / name).read_bytes() for name in names]
+    (tmp_path / "other.csv").write_text("a,label\n" + "".join(f"{i},{i % 4}\n" for i in range(40)))
+    arguments = ("run", "--out", "run", "--data", "other.csv")
+    processes.ef21(*arguments, settings={"rounds": 12}).fail(2, "other.csv")
+    assert [(tmp_path / "run" / name).read_bytes() for name in names] == before
+
+
+def test_git_is_told_to_ignore_the_secrets(processes, tmp_path):
+    processes.server({"workers": 1})
+    assert (tmp_path / "master/.gitignore").read_text().split() == ["master.key", "join.token"]
+
+
 def test_ten_workers_train_the_papers_logistic_regression_on_mnist(processes, shared):
     settings = {"workers": 10, "rounds": 300, "task.model": "logistic", "method.uplink": "topk:10"}
     master = processes.server(settings | {"preset": "paper", "step.size": 2**-4})

@@ -247,6 +247,22 @@ def adapted():
     return model
 
 
+def test_workers_may_export_to_one_path(tmp_path):
+    def loop(index, join):
+        model = nn.Linear(300, 300)
+        with ef21.Optimizer(model, lr=0.1, **join) as optimizer:
+            for _ in range(10):
+                optimizer.step()
+                optimizer.export(tmp_path / "exports/model.safetensors")
+        return model
+
+    (tmp_path / "exports").mkdir()
+    with ThreadCluster(tmp_path / "run", {"workers": 3}) as cluster:
+        model = cluster.train(loop)[0]
+    (path,) = (tmp_path / "exports").iterdir()
+    assert torch.equal(load_file(path)["weight"], model.weight)
+
+
 def test_shared_frozen_tensors_never_travel_and_a_worker_exports_them(tmp_path):
     def loop(model, index, join):
         plain_loop(3)(model, index, join).export(tmp_path / f"whole-{index}.safetensors")
