@@ -38,6 +38,7 @@ _OWN_ALLOWANCE = 4
 _HEADINGS = {
     "contestant": "Contestant",
     "time": "Seconds to 88%",
+    "all": "Every heat",
     "ratio": "× ef21's",
     "steps": "Steps",
     "step_ms": "ms a step",
@@ -96,8 +97,9 @@ def summarize(contestant: Contestant, link: Link, heat: Heat, earlier: Row | Non
     return row
 
 
-def race(track: Track, contestant: Contestant, given: argparse.Namespace) -> list[Row]:
-    saved = json.loads(given.steps_from.read_text())["rows"] if given.steps_from else []
+def race(
+    track: Track, contestant: Contestant, saved: list[Row], given: argparse.Namespace
+) -> list[Row]:
     fitting = (row for row in saved if row["contestant"] == contestant.name)
     earlier, rows = next(fitting, None), {}
     if earlier is None:
@@ -112,7 +114,16 @@ def race(track: Track, contestant: Contestant, given: argparse.Namespace) -> lis
     return list(rows.values())
 
 
-def standings(link: str, rows: list[Row]) -> str:
+def median_heat(heats: list[Row]) -> Row:
+    """Of one contestant's heats on one link."""
+    ordered = sorted(heats, key=lambda row: row.get("seconds", math.inf))
+    times = [report.cell(row["seconds"]) for row in ordered if "seconds" in row]
+    return ordered[len(ordered) // 2] | {"all": ", ".join(times) if len(times) > 1 else None}
+
+
+def standings(link: str, heats: list[Row]) -> str:
+    names = dict.fromkeys(row["contestant"] for row in heats)
+    rows = [median_heat([row for row in heats if row["contestant"] == name]) for name in names]
     ours = next((row.get("seconds") for row in rows if row["contestant"] == "ef21"), None)
     shown = []
     for row in sorted(rows, key=lambda row: row.get("seconds", math.inf)):
@@ -132,6 +143,7 @@ def parse() -> argparse.Namespace:
         help="unshaped, MBIT or MBIT+MS, in each direction of each worker's link")  # fmt: skip
     add("--slow-master", action="store_true", help="give the master a link like the workers'")
     add("--limit", type=float, default=30, help="seconds for a peer; default: 30")
+    add("--repeats", type=int, default=1, help="take turns this often, and show median heats")
     add("--steps-from", type=Path, metavar="JSON", help="reuse a race's steps to the target")
     add("--flower-python", type=Path, default=sys.executable, help="an interpreter with flwr")
     add("--data", type=Path, default=course.DATA)
@@ -151,9 +163,10 @@ def main() -> None:
     table = contestants.tuned()
     rows: list[Row] = []
     failures = []
-    for name in given.contestants:
+    saved = json.loads(given.steps_from.read_text())["rows"] if given.steps_from else []
+    for name in list(given.contestants) * given.repeats:
         try:
-            rows += race(track, table[name], given)
+            rows += race(track, table[name], saved + rows, given)
         except NetworkError as error:
             sys.exit(str(error))
         except Failed as error:
