@@ -55,7 +55,7 @@ def measure(workload: models.Workload, workers: int, rounds: int) -> Row:
 def main() -> None:
     parser = report.parser("master", __doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[4, 16, 64, 256])
-    parser.add_argument("--updates", type=int, default=10_000, help="for each number of workers")
+    parser.add_argument("--updates", type=int, default=30_000, help="for each number of workers")
     parser.add_argument("--model", default="mlp", choices=models.WORKLOADS)
     given = parser.parse_args()
     torch.set_num_threads(1)
