@@ -14,7 +14,7 @@ PART_BYTES = 16
 MAX_CODE = 32767
 
 _SPARE_BYTES = 8 * (rice.SPARE_WORDS + 2)
-"""Also for a stream's header and its last, partial word."""
+"""What the writer needs past a stream's end, its last, partial word included."""
 _PADDINGS = [bytes(8 * rice.SPARE_WORDS + odd) for odd in range(8)]
 
 
@@ -33,9 +33,9 @@ def pack(part: Part) -> Packed:
         return part.packed
     floor, codes, gaps = 0, b"", b""
     numbers = part.values.codes
-    coded, sparse = numbers.itemsize < 4, isinstance(part, Sparse)
-    if len(numbers) and (coded or sparse):
-        stream = np.empty(rice.MAX_SYMBOL_BITS * len(numbers) // 8 + _SPARE_BYTES, np.uint8)
+    coded = numbers.itemsize < 4
+    if len(numbers) and (coded or isinstance(part, Sparse)):
+        stream = np.empty(_most_bytes(len(numbers)) + _SPARE_BYTES, np.uint8)
         if coded:
             floor, length = rice.write_codes(numbers, stream)
             codes = stream[:length].tobytes()
@@ -74,8 +74,12 @@ def misfit(data: bytes, count: int, content: str) -> ProtocolError:
     return ProtocolError(f"a vector's {len(data)} bytes of {content} do not hold {count} of them")
 
 
+def _most_bytes(count: int) -> int:
+    return rice.MAX_SYMBOL_BITS * count // 8 + 2
+
+
 def _padded(stream: bytes, count: int, content: str) -> bytes:
     # Each block takes a bit at least, so a short message cannot claim a large allocation.
-    if not count / (8 * rice.BLOCK) <= len(stream) <= rice.MAX_SYMBOL_BITS * count // 8 + 2:
+    if count > 8 * rice.BLOCK * len(stream) or len(stream) > _most_bytes(count):
         raise misfit(stream, count, content)
     return stream + _PADDINGS[-len(stream) % 8]

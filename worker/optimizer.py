@@ -97,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
         A batch whose gradient is not finite is skipped, and the round goes ahead without it.
         """
         participant = self._session.participant
-        done, job = participant.round, self._link.job
+        done, job = participant.round, self._session.job
         participant.binding.notice_edits(first_round=not done)
         previous = self._previous.gradient(closure) if self._previous else None
         loss = None

@@ -1,6 +1,5 @@
 """Compressors that read every entry, a block at a time so that scratch space stays small."""
 
-import math
 from abc import abstractmethod
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 from ef21.common import kernels
 from ef21.common.compressors import toolkit
 from ef21.common.compressors.base import Compressor, Residual
-from ef21.common.payload import Dense, Part, Payload, Values
+from ef21.common.payload import Part, Payload
 
 BLOCK = 1 << 20
 
@@ -32,9 +31,3 @@ def on_host(block: Residual) -> NDArray[np.float32]:
     (numbers,) = kernels.backend_for(block.target).read(block, block.spans())
     toolkit.require_finite(numbers)
     return numbers
-
-
-def as_dense(values: Values, offset: int) -> Payload:
-    if not math.isfinite(values.scale):
-        toolkit.diverged()
-    return (Dense(offset, values),) if values.scale else ()

@@ -7,7 +7,8 @@ from torch import Tensor
 from ef21.common import kernels
 from ef21.common.compressors import batch
 from ef21.common.compressors.base import Residual, RowCosts, Setup
-from ef21.common.compressors.blockwise import BLOCK, Blockwise, as_dense, on_host
+from ef21.common.compressors.blockwise import BLOCK, Blockwise, on_host
+from ef21.common.compressors.toolkit import as_dense
 from ef21.common.payload import Payload, Values
 
 

@@ -2,7 +2,8 @@
 
 from ef21.common import kernels
 from ef21.common.compressors.base import Residual, Setup
-from ef21.common.compressors.blockwise import Blockwise, as_dense
+from ef21.common.compressors.blockwise import Blockwise
+from ef21.common.compressors.toolkit import as_dense
 from ef21.common.payload import Payload
 
 

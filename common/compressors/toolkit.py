@@ -55,7 +55,13 @@ def quantize(numbers: Tensor | NDArray[Any], bits: int) -> Values:
 
 
 def dense_payload(numbers: Tensor | NDArray[Any], bits: int, offset: int = 0) -> Payload:
-    values = quantize(numbers, bits)
+    return as_dense(quantize(numbers, bits), offset)
+
+
+def as_dense(values: Values, offset: int) -> Payload:
+    """`dense_payload` for numbers that are quantized already."""
+    if not math.isfinite(values.scale):
+        diverged()
     return (Dense(offset, values),) if values.scale and len(values.codes) else ()
 
 

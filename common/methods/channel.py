@@ -30,8 +30,7 @@ class Outbox:
         self._undelivered: tuple[Residual, Payload] | None = None
 
     def send(self, residual: Residual, unit: float = 1.0, *, last: bool = False) -> int:
-        if self._undelivered:
-            self.settle()
+        self.settle()
         if type(residual.gradient) is OnDemand:
             # A compressor's fused pass would hold all the pieces at once.
             parts = self.compressor.layout.split(residual.target)
