@@ -94,8 +94,8 @@ def _ef21(contestant: Contestant, tasks: Sequence[Task]) -> None:
             gradient = [piece.flatten() for piece in torch.autograd.grad(loss, parameters)]
             worker.update(methods.Observation(gradient, defaults.eta, size), outbox)
         terms = [(1 / len(tasks), outbox.take()) for _, outbox in workers]
-        replica.absorb(aggregator.answer(terms, replica.estimate))
-        replica.descend(replica.plan(done + 1, [size], [0.0]))
+        change = aggregator.answer(terms, replica.estimate)
+        replica.advance(change, replica.plan(change, done + 1, [size], [0.0], job.method.eta))
 
 
 _TRAINERS: dict[str, Callable[[Contestant, Sequence[Task]], None]] = {

@@ -1,13 +1,14 @@
 """Where each trained tensor lies in the flat vector x."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
+Kind = TypeVar("Kind")
 Gradient: TypeAlias = Sequence[Tensor]
 """One flattened float32 piece per slot. Pieces are read where autograd left them, never written."""
 
@@ -71,20 +72,24 @@ class Layout:
     def nbytes(self) -> int:
         return 4 * self.size
 
-    @cached_property
-    def group_spans(self) -> list[tuple[int | None, int, int]]:
-        """(group, start, end) for each run of neighbouring slots in one group."""
-        return self.spans_without(())
+    def runs(self, kinds: Iterable[Kind]) -> list[tuple[Kind, slice]]:
+        """Given each slot's kind, the stretches of x in which neighbours are of one kind."""
+        runs: list[tuple[Kind, slice]] = []
+        for slot, kind in zip(self.slots, kinds, strict=True):
+            start = runs.pop()[1].start if runs and runs[-1][0] == kind else slot.offset
+            runs.append((kind, slice(start, slot.end)))
+        return runs
 
-    def spans_without(self, indices: Iterable[int]) -> list[tuple[int | None, int, int]]:
-        """`group_spans`, with the slots at these indices in the group None."""
-        spans: list[tuple[int | None, int, int]] = []
-        apart = set(indices)
-        for index, slot in enumerate(self.slots):
-            group = None if index in apart else slot.group
-            start = spans.pop()[1] if spans and spans[-1][0] == group else slot.offset
-            spans.append((group, start, slot.end))
-        return spans
+    def group_runs(self, apart: Collection[int]) -> Sequence[tuple[int | None, slice]]:
+        """The runs of each parameter group, with the slots at these indices in the group None."""
+        if not apart:
+            return self._group_runs
+        apart = set(apart)
+        return self.runs(None if i in apart else slot.group for i, slot in enumerate(self.slots))
+
+    @cached_property
+    def _group_runs(self) -> list[tuple[int, slice]]:
+        return self.runs(slot.group for slot in self.slots)
 
     def split(self, flat: Tensor) -> Sequence[Tensor]:
         """One flattened view per slot, along the last dimension."""

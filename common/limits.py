@@ -27,3 +27,6 @@ METRIC_ROUNDS = 16
 
 CHECKSUM_ROUNDS = 100
 """Replicas are compared at least this often."""
+
+LEAST_ETA = 2.0**-20
+"""A rule that recovers the gradient from ĝ divides by η, and so magnifies ĝ's rounding."""

@@ -34,8 +34,8 @@ def load_kernels(job: Job) -> None:
     updates = [(0.5, _as_received(outbox.take(), layout))] * 2
     aggregator = Aggregator(job, layout, replica.estimate, downlink)
     ((weight, answer),) = aggregator.answer(updates, replica.estimate).terms
-    replica.absorb(Change(((weight, _as_received(answer, layout)),)))
-    replica.descend(replica.plan(1, [0.1], [0.0]))
+    change = Change(((weight, _as_received(answer, layout)),))
+    replica.advance(change, replica.plan(change, 1, [0.1], [0.0], 0.1))
 
 
 def _as_received(payload: Payload, layout: Layout) -> Payload:

@@ -11,7 +11,8 @@ import numpy as np
 from ef21.v1.master_pb2 import Downstream, Upstream
 from ef21.v1.model_pb2 import TensorSpec
 
-ZERO, ONE = np.float32(0), np.float32(1)
+F = np.float32
+ZERO, ONE = F(0), F(1)
 
 
 def flush(a, limit):
@@ -20,6 +21,14 @@ def flush(a, limit):
 
 def mix(a, b, k, t):
     return flush(k * a + t * b, 2.0**-110)
+
+
+def power(base, t):
+    result = 1.0
+    for bit in bin(t)[2:]:
+        result *= result
+        result *= base ** int(bit)
+    return result
 
 
 def symbols(stream, count):
@@ -67,7 +76,9 @@ class Replica:
         for spec in filter(is_trained, table):
             self.trained.append((slice(end, end := end + math.prod(spec.shape)), spec.group))
         self.buffers = {i: weights[s.name].copy() for i, s in enumerate(table) if not is_trained(s)}
-        self.tensors = {key: getattr(self, key) for key in ("x", "estimate", "second_moment")}
+        self.step_counts = np.zeros(len(self.trained), np.float32)
+        more = {"adamw": ["second_moment"], "adam": ["second_moment", "step_counts"]}
+        self.tensors = {k: getattr(self, k) for k in ("x", "estimate", *more.get(self.rule, ()))}
         self.tensors |= {f"tensor/{table[i].name}": value for i, value in self.buffers.items()}
         self.round = self.epoch = 0
 
@@ -79,12 +90,13 @@ class Replica:
 
     def apply(self, broadcast):
         assert broadcast.round == self.round + broadcast.HasField("step")
+        before = self.estimate.copy()
         if broadcast.from_zero:
             self.estimate[:] = 0
         for term in broadcast.terms:
             add(self.estimate, term.vector, term.weight)
         if broadcast.HasField("step"):
-            self.descend(broadcast.step)
+            self.descend(broadcast.step, before)
         self.replace(broadcast.buffers)
         self.round = broadcast.round
         if broadcast.HasField("roster"):
@@ -92,18 +104,30 @@ class Replica:
         if broadcast.HasField("checksum"):
             assert broadcast.checksum == zlib.crc32(self.x), f"x differs in round {self.round}"
 
-    def descend(self, step):
+    def descend(self, step, before):
+        eta, remains = step.eta, (1 - step.eta) / (1 - float(self.fade))
         for index, (at, group) in enumerate(self.trained):
-            rate, keep = np.float32([step.rates[group], step.keeps[group] if step.keeps else 1])
+            rate, keep = step.rates[group], step.keeps[group] if step.keeps else 1
             if index in step.idle:
-                rate, keep = ZERO, ONE
-            direction = self.estimate[at]
-            if self.rule == "adamw":
-                g, m = flush(direction, 2.0**-48), self.second_moment[at]
-                m[:] = mix(m, g * g, self.beta, ONE - self.beta)
-                direction = g / (np.sqrt(m * np.float32(step.correction)) + self.epsilon)
-            self.x[at] = keep * self.x[at] - rate * direction
+                rate, keep = 0, 1
+            x, direction = F(keep) * self.x[at], self.estimate[at]
+            if self.rule == "nesterov":
+                x, rate = x + F(rate * remains) * before[at], rate * (2 - eta)
+            elif self.rule == "adamw":
+                direction = self.rescaled(at, direction, step.correction)
+            elif self.rule == "adam" and index not in step.idle:
+                self.step_counts[index] += 1
+                t, s = int(self.step_counts[index]), F(-remains / eta) * before[at]
+                correction = 1 / (1 - power(float(self.beta), t))
+                direction = self.rescaled(at, s + F(1 / eta) * direction, correction)
+                rate /= 1 - power(1 - eta, t)
+            self.x[at] = x - F(rate) * direction
         self.estimate[:] = self.faded(self.estimate)
+
+    def rescaled(self, at, s, correction):
+        s, m = flush(s, 2.0**-48), self.second_moment[at]
+        m[:] = mix(m, s * s, self.beta, ONE - self.beta)
+        return flush(self.estimate[at], 2.0**-48) / (np.sqrt(m * F(correction)) + self.epsilon)
 
     def replace(self, buffers):
         for buffer in buffers:
@@ -131,6 +155,7 @@ class Sender:
         eta = job["method.eta"]
         if job["method.eta_schedule"] == "inverse-sqrt":
             eta *= 1 / math.sqrt(update.round)
+        update.eta = eta if job["step.rule"] in ("nesterov", "adam") else 0
         if s is None:
             pass
         elif self.keeps_error:

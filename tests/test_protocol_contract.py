@@ -107,8 +107,7 @@ def numpy_loop(index, keywords, rounds):
 
 def assert_same_replica(replica, cluster):
     saved = load_file(cluster.folder.checkpoint)
-    keys = replica.tensors.keys() - ({"second_moment"} if replica.rule != "adamw" else set())
-    for key in keys:
+    for key in replica.tensors:
         assert replica.tensors[key].tobytes() == saved[key].tobytes(), key
     assert replica.sha256() == cluster.summary["model_sha256"]
 
@@ -131,6 +130,8 @@ def train(folder, settings, second_loop):
         {"method.downlink": "lowrank:2", "step.rule": "normalized"},
         {"method.downlink": "topk:10%", "method.eta_schedule": "inverse-sqrt"} | ADAMW,
         {"method.downlink": "dense", "method.eta": 0.7} | ADAMW,
+        {"method.downlink": "topk:10%", "step.rule": "adam", "step.beta": 0.6},
+        {"method.downlink": "sign", "step.rule": "nesterov", "step.fade": 0.1},
         {"method.name": "ef14-sgd"},
     ],
     ids=lambda settings: " ".join(map(str, settings.values())),

@@ -39,7 +39,7 @@ class Aggregator:
         self._step, self._downlink = job.step, downlink
         self._cumulative = methods.lookup(job.method.name).cumulative
         if downlink is not None and downlink not in LOSSLESS_DOWNLINKS:
-            adaptive = job.step.rule == "adamw"
+            adaptive = job.step.adaptive
             self.aggregate = estimate.clone()
             self.compressor = compressors.create(
                 downlink, layout, value_bits=value_bits, seed=job.seed, adaptive_step=adaptive

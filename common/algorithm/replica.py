@@ -1,9 +1,9 @@
 """The state that the master and every worker hold with the same bits, and the step rules."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from ctypes import c_float
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,7 +34,9 @@ class Step:
     rates: tuple[float, ...]
     keeps: tuple[float, ...]
     correction: float = 0.0
-    """1 / (1 − βᵗ), for the Adam-like rule."""
+    """1 / (1 − βᵗ), under `adamw`."""
+    eta: float = 0.0
+    """The weight that the round's gradient has in ĝ, under the rules that recover it from there."""
     idle: Sequence[int] = ()
     """The slots that stand still, because no worker had a gradient for them."""
 
@@ -47,7 +49,11 @@ class Replica:
         self.settings = settings
         self._x = x
         self._estimate = torch.zeros_like(x)
-        self._second_moment = torch.zeros_like(x) if settings.rule == "adamw" else None
+        self._more: dict[str, Tensor] = {}
+        if settings.adaptive:
+            self._more["second_moment"] = torch.zeros_like(x)
+        if settings.rule == "adam":
+            self._more["step_counts"] = x.new_zeros(len(layout.slots))
 
     @property
     def x(self) -> Tensor:
@@ -59,49 +65,102 @@ class Replica:
 
     def vectors(self) -> dict[str, Tensor]:
         """The whole state, by the names it has on the wire and on disk."""
-        vectors = {"x": self._x, "estimate": self._estimate}
-        if self._second_moment is not None:
-            vectors["second_moment"] = self._second_moment
-        return vectors
-
-    def absorb(self, change: Change) -> None:
-        if change.from_zero:
-            self._estimate.zero_()
-        kernels.add_terms(self._estimate, change.terms)
+        return {"x": self._x, "estimate": self._estimate, **self._more}
 
     def plan(
-        self, number: int, sizes: list[float], decays: list[float], *, carried: bool = False
+        self,
+        change: Change,
+        number: int,
+        sizes: list[float],
+        decays: list[float],
+        eta: float,
+        *,
+        carried: bool = False,
     ) -> Step:
-        """Fix the scalars of step `number`, counted from 1, once ĝ is up to date.
+        """Fix the scalars of step `number`, counted from 1, which `change` comes with.
 
         Weight decay is decoupled under every rule. With `carried`, ĝ already holds the step size.
         """
-        rates = [1.0] * len(sizes) if carried else sizes
-        correction = 0.0
-        if self.settings.rule == "normalized":
-            norm = kernels.norm(self.estimate)
+        rates, rule = [1.0] * len(sizes) if carried else sizes, self.settings.rule
+        if rule == "normalized":
+            norm = kernels.norm(_changed(self.estimate.clone(), change))
             rates = [rate / norm if norm > 1e-30 else 0.0 for rate in rates]
-        elif self.settings.rule == "adamw":
-            correction = 1 / (1 - self.settings.beta**number)
         keeps = [1 - size * decay for size, decay in zip(sizes, decays, strict=True)]
-        return Step(tuple(rates), tuple(keeps), correction)
+        step = Step(tuple(map(as_sent, rates)), tuple(keeps))
+        if rule == "adamw":
+            step.correction = 1 / (1 - self.settings.beta**number)
+        elif self.settings.recovers_gradient:
+            step.eta = as_sent(eta)
+        return step
 
-    def descend(self, step: Step) -> None:
-        """Move x along ĝ, or along ĝ / (√(m·correction) + ε) with m = β·m + (1−β)·ĝ²."""
-        settings, layout = self.settings, self.layout
-        spans = layout.spans_without(step.idle) if step.idle else layout.group_spans
-        for group, start, end in spans:
-            x, estimate, moment = self._x, self._estimate, self._second_moment
-            if len(spans) > 1:
-                x, estimate = x[start:end], estimate[start:end]
-                moment = None if moment is None else moment[start:end]
-            rate, keep = (0.0, 1.0) if group is None else (step.rates[group], step.keeps[group])
-            if moment is None:
-                kernels.descend(x, estimate, rate, keep)
-            else:
-                scalars = rate, keep, settings.beta, step.correction, settings.epsilon
-                kernels.adam(x, estimate, moment, *scalars)
-        fade(self._estimate, settings)
+    def advance(self, change: Change, step: Step | None) -> None:
+        """Add a broadcast's change to ĝ, and take its step. round.proto states each rule."""
+        if step is None:
+            _changed(self._estimate, change)
+            return
+        match self.settings.rule:
+            case "nesterov":
+                self._nesterov(change, step)
+            case "adam":
+                self._adam(change, step)
+            case "adamw":
+                self._adamw(change, step)
+            case _:
+                _changed(self._estimate, change)
+                for at, rate, keep in self._spans(step):
+                    kernels.descend(self._x[at], self._estimate[at], rate, keep)
+        fade(self._estimate, self.settings)
+
+    def _nesterov(self, change: Change, step: Step) -> None:
+        """Along η·s + (1−η)·ĝ, which is (2−η)·ĝ less what remains of the ĝ before."""
+        x, estimate, remains = self._x, self._estimate, self._remains(step)
+        for at, rate, keep in self._spans(step):
+            kernels.descend(x[at], estimate[at], -rate * remains, keep)
+        _changed(estimate, change)
+        for at, rate, _ in self._spans(step):
+            kernels.descend(x[at], estimate[at], rate * (2 - step.eta), 1.0)
+
+    def _adam(self, change: Change, step: Step) -> None:
+        """torch's Adam, with ĝ as its first moment, and s = (ĝ − what remains of the last) / η."""
+        gradient, counts = self._estimate.clone(), self._more["step_counts"]
+        _changed(self._estimate, change)
+        kernels.descend(gradient, self._estimate, -1 / step.eta, -self._remains(step) / step.eta)
+        counts += 1
+        counts[list(step.idle)] -= 1
+        idle, beta = set(step.idle), as_sent(self.settings.beta)
+        kinds = [
+            None if index in idle else (slot.group, int(count))
+            for index, (slot, count) in enumerate(
+                zip(self.layout.slots, counts.tolist(), strict=True)
+            )
+        ]
+        for kind, at in self.layout.runs(kinds):
+            if kind is not None:
+                group, count = kind
+                rate = step.rates[group] / (1 - _power(1 - step.eta, count))
+                correction = 1 / (1 - _power(beta, count))
+                self._rescale(at, gradient, rate, step.keeps[group], correction)
+
+    def _adamw(self, change: Change, step: Step) -> None:
+        """Its second moment is that of ĝ itself."""
+        _changed(self._estimate, change)
+        for at, rate, keep in self._spans(step):
+            self._rescale(at, self._estimate, rate, keep, step.correction)
+
+    def _rescale(
+        self, at: slice, gradient: Tensor, rate: float, keep: float, correction: float
+    ) -> None:
+        vectors = self._x[at], self._estimate[at], gradient[at], self._more["second_moment"][at]
+        kernels.adam(*vectors, rate, keep, self.settings.beta, correction, self.settings.epsilon)
+
+    def _remains(self, step: Step) -> float:
+        """The weight that ĝ as it stands, faded, would have in the next ĝ without compression."""
+        return (1 - step.eta) / (1 - as_sent(self.settings.fade))
+
+    def _spans(self, step: Step) -> Iterator[tuple[slice, float, float]]:
+        """Each stretch of x, with its rate and its keep."""
+        for group, at in self.layout.group_runs(step.idle):
+            yield (at, 0.0, 1.0) if group is None else (at, step.rates[group], step.keeps[group])
 
 
 class PatientReplica(Replica):
@@ -112,21 +171,23 @@ class PatientReplica(Replica):
 
     def __init__(self, layout: Layout, settings: StepSettings, x: Tensor) -> None:
         super().__init__(layout, settings, x)
-        self._owed: deque[Callable[[], None]] = deque()
+        self._owed: deque[tuple[Change, Step | None]] = deque()
 
     def vectors(self) -> dict[str, Tensor]:
         self.finish_step()
         return super().vectors()
 
-    def absorb(self, change: Change) -> None:
-        self._owed.append(partial(super().absorb, change))
-
-    def descend(self, step: Step) -> None:
-        self._owed.append(partial(super().descend, step))
+    def advance(self, change: Change, step: Step | None) -> None:
+        self._owed.append((change, step))
 
     def finish_step(self) -> None:
         while self._owed:
-            self._owed.popleft()()
+            super().advance(*self._owed.popleft())
+
+
+def as_sent(number: float) -> float:
+    """Rounded to float32, as a scalar travels."""
+    return c_float(number).value
 
 
 def fade(estimate: Tensor, settings: StepSettings) -> None:
@@ -137,3 +198,18 @@ def fade(estimate: Tensor, settings: StepSettings) -> None:
     """
     if settings.fade:
         kernels.fade(estimate, settings.fade)
+
+
+def _changed(estimate: Tensor, change: Change) -> Tensor:
+    if change.from_zero:
+        estimate.zero_()
+    kernels.add_terms(estimate, change.terms)
+    return estimate
+
+
+def _power(base: float, exponent: int) -> float:
+    """By products alone, which every machine rounds alike."""
+    result = 1.0
+    for bit in f"{exponent:b}":
+        result = result * result * (base if bit == "1" else 1)
+    return result

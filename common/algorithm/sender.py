@@ -17,7 +17,7 @@ def uplink_for(job: Job, layout: Layout, seed: int) -> compressors.Compressor:
         layout,
         value_bits=job.method.value_bits,
         seed=seed,
-        adaptive_step=job.step.rule == "adamw",
+        adaptive_step=job.step.adaptive,
     )
 
 

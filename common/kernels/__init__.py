@@ -65,6 +65,7 @@ def descend(x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
 def adam(
     x: Tensor,
     estimate: Tensor,
+    gradient: Tensor,
     second_moment: Tensor,
     rate: float,
     keep: float,
@@ -72,12 +73,12 @@ def adam(
     correction: float,
     epsilon: float,
 ) -> None:
-    """m = β·m + (1−β)·(g·g), then x = keep·x − rate·(g / (√(m·correction) + ε)).
+    """m = β·m + (1−β)·(s·s), then x = keep·x − rate·(g / (√(m·correction) + ε)).
 
-    g is the estimate, or zero where that is below 2⁻⁴⁸. An m below 2⁻¹¹⁰ becomes zero.
+    g is the estimate and s the gradient, or zero where that is below 2⁻⁴⁸. An m below 2⁻¹¹⁰ becomes zero.
     """
     scalars = map(float, (rate, keep, beta, correction, epsilon))
-    backend_for(x).adam(x, estimate, second_moment, *scalars)
+    backend_for(x).adam(x, estimate, gradient, second_moment, *scalars)
 
 
 def blend(target: Tensor, gradient_pieces: Gradient, eta: float) -> None:

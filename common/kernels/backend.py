@@ -93,7 +93,9 @@ class Backend(ABC):
     def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None: ...
 
     @abstractmethod
-    def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
+    def adam(
+        self, x: Tensor, estimate: Tensor, gradient: Tensor, second_moment: Tensor, *scalars: float
+    ) -> None:
         """The scalars are rate, keep, beta, correction and epsilon."""
 
     @abstractmethod

@@ -73,9 +73,11 @@ class Cpu(Backend):
     def descend(self, x: Tensor, direction: Tensor, rate: float, keep: float) -> None:
         elementwise.descend(*_vectors(x, direction), rate, keep)
 
-    def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
+    def adam(
+        self, x: Tensor, estimate: Tensor, gradient: Tensor, second_moment: Tensor, *scalars: float
+    ) -> None:
         require_fit(second_moment.shape == x.shape)
-        elementwise.adam(*_vectors(x, estimate), _view(second_moment), *scalars)
+        elementwise.adam(*_vectors(x, estimate), *_vectors(gradient, second_moment), *scalars)
 
     def blend(self, target: Tensor, gradient: Tensor, eta: float) -> None:
         if target.ndim == 1:

@@ -75,10 +75,12 @@ class Cuda(Portable):
         scalars, size = (round_scalar(rate), round_scalar(keep)), x.numel()
         self._sweep(triton_kernels.descend, size, x, direction, size, *scalars)
 
-    def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
-        require_fit(x.shape == estimate.shape == second_moment.shape)
+    def adam(
+        self, x: Tensor, estimate: Tensor, gradient: Tensor, second_moment: Tensor, *scalars: float
+    ) -> None:
+        require_fit(x.shape == estimate.shape == gradient.shape == second_moment.shape)
         rounded, size = (*map(round_scalar, scalars), complement(scalars[2])), x.numel()
-        self._sweep(triton_kernels.adam, size, x, estimate, second_moment, size, *rounded)
+        self._sweep(triton_kernels.adam, size, x, estimate, gradient, second_moment, size, *rounded)
 
     def blend(self, target: Tensor, gradient: Tensor, eta: float) -> None:
         if target.ndim > 1:

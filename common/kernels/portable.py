@@ -124,11 +124,13 @@ class Portable(Backend):
         for block, slope in _blocks(x.detach(), direction):
             block.mul_(round_scalar(keep)).sub_(slope * round_scalar(rate))
 
-    def adam(self, x: Tensor, estimate: Tensor, second_moment: Tensor, *scalars: float) -> None:
+    def adam(
+        self, x: Tensor, estimate: Tensor, gradient: Tensor, second_moment: Tensor, *scalars: float
+    ) -> None:
         rate, keep, beta, correction, epsilon = map(round_scalar, scalars)
-        for block, slope, moment in _blocks(x, estimate, second_moment):
-            slope = slope.masked_fill(slope.abs() < NEGLIGIBLE_ROOT, 0)
-            _average(moment, slope * slope, beta, complement(beta))
+        for block, *slopes, moment in _blocks(x, estimate, gradient, second_moment):
+            slope, own = (s.masked_fill(s.abs() < NEGLIGIBLE_ROOT, 0) for s in slopes)
+            _average(moment, own * own, beta, complement(beta))
             spread = _widen(moment * correction).sqrt_().float() + epsilon
             direction = (_widen(slope) / spread).float().to(x.device)
             self.descend(block, direction, rate, keep)

@@ -48,7 +48,7 @@ def _round(backend: Backend, device: torch.device) -> tuple[Tensor, NDArray[np.f
         Factors(0, _ROWS, _COLUMNS, Values((15 * floats).astype(np.int16), 2.0**-7)),
     )
     backend.add(estimate, [(0.3, parts)])
-    backend.adam(x, estimate, moment, 0.3, 0.9, 0.7, 1.1, 1e-8)
+    backend.adam(x, estimate, estimate, moment, 0.3, 0.9, 0.7, 1.1, 1e-8)
     backend.descend(x, estimate, 0.3, 0.9)
     backend.fade(estimate, 0.03)
     return vectors, np.concatenate([forward.left.ravel(), backward.right.ravel()])

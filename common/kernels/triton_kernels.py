@@ -88,6 +88,7 @@ def descend(x, direction, size, rate, keep, block: tl.constexpr):
 def adam(
     x,
     estimate,
+    gradient,
     second_moment,
     size,
     rate,
@@ -102,7 +103,9 @@ def adam(
     inside = places < size
     slope = tl.load(estimate + places, inside, other=0.0)
     slope = tl.where(tl.abs(slope) < _NEGLIGIBLE_ROOT, 0.0, slope)
-    moment = _average(tl.load(second_moment + places, inside, other=1.0), slope * slope, beta, take)
+    own = tl.load(gradient + places, inside, other=0.0)
+    own = tl.where(tl.abs(own) < _NEGLIGIBLE_ROOT, 0.0, own)
+    moment = _average(tl.load(second_moment + places, inside, other=1.0), own * own, beta, take)
     tl.store(second_moment + places, moment, inside)
     direction = tl.div_rn(slope, tl.sqrt_rn(moment * correction) + epsilon)
     tl.store(x + places, keep * tl.load(x + places, inside) - rate * direction, inside)

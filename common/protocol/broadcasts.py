@@ -35,14 +35,14 @@ def encode_step(step: Step, into: Broadcast) -> None:
     into.step.rates.extend(step.rates)
     if step.keeps != (1,) * len(step.keeps):
         into.step.keeps.extend(step.keeps)
-    into.step.correction = step.correction
+    into.step.correction, into.step.eta = step.correction, step.eta
     into.step.idle.extend(step.idle)
 
 
 def decode_step(wire: round_pb2.Step, manifest: Manifest) -> Step:
     groups, idle = manifest.groups, decode_idle(wire.idle, manifest)
     rates, keeps = tuple(wire.rates[:]), tuple(wire.keeps[:]) or (1.0,) * groups
-    step = Step(rates, keeps, wire.correction, idle)
+    step = Step(rates, keeps, wire.correction, wire.eta, idle)
     if not (len(step.rates) == len(step.keeps) == groups and _finite(step)):
         raise ProtocolError("a step needs one finite rate for each parameter group")
     return step

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ef21.common.algorithm.replica import Replica
 from ef21.common.errors import ProtocolError
+from ef21.common.limits import LEAST_ETA
 from ef21.common.protocol import broadcasts, buffers
 from ef21.common.protocol.history import START, History, Position
 from ef21.common.protocol.manifest import Manifest, tensor_key
@@ -47,10 +48,10 @@ class SharedState:
         change = broadcasts.decode_change(broadcast, replica.layout.size)
         new_buffers = buffers.decode(sent, self.manifest) if (sent := broadcast.buffers) else None
         step = broadcasts.decode_step(broadcast.step, self.manifest) if stepping else None
+        if step and replica.settings.recovers_gradient and not LEAST_ETA <= step.eta <= 1:
+            raise ProtocolError(f"a step under {replica.settings.rule} needs an η of at most 1")
 
-        replica.absorb(change)
-        if step:
-            replica.descend(step)
+        replica.advance(change, step)
         if new_buffers:
             self.set_buffers(new_buffers)
         self.record(broadcast)

@@ -29,8 +29,8 @@ class MethodSettings(Section):
 
 
 class StepSettings(Section):
-    rule: Literal["sgd", "normalized", "adamw"] = "sgd"
-    """How the estimate ĝ becomes a step."""
+    rule: Literal["sgd", "nesterov", "normalized", "adam", "adamw"] = "sgd"
+    """How the estimate ĝ becomes a step. `adam` is torch's AdamW; `adamw` steps further."""
     size: float = Field(0.4, ge=0, le=1e30)
     """γ. Your own loop has no default, and must state it here or as `lr=`."""
     schedule: Schedule = "constant"
@@ -40,11 +40,21 @@ class StepSettings(Section):
     weight_decay: float = Field(0.0, ge=0, le=1e30)
     """λ, decoupled under every rule: each step first multiplies x by 1 − γλ."""
     beta: float = Field(0.999, gt=0, lt=1)
-    """β, the decay of `adamw`'s second moment."""
+    """β, the decay of the second moment under `adam` and `adamw`."""
     epsilon: float = Field(1e-8, gt=1e-30, le=1)
-    """ε in `adamw`'s denominator."""
+    """ε in their denominator."""
     fade: float = Field(0.0, ge=0, le=1)
-    """The share that every g_i, g and ĝ lose after each step. Defaults to 0.03 under `adamw`."""
+    """The share that every g_i, g and ĝ lose after each step. Defaults to 0.03 under those two."""
+
+    @property
+    def adaptive(self) -> bool:
+        """Each weight's step is rescaled, so small entries of ĝ matter as much as large ones."""
+        return self.rule in ("adam", "adamw")
+
+    @property
+    def recovers_gradient(self) -> bool:
+        """The step needs the round's own gradient, which it takes from the change in ĝ."""
+        return self.rule in ("nesterov", "adam")
 
 
 class ClusterSettings(Section):

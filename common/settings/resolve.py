@@ -33,7 +33,8 @@ _BUILT_IN_DEFAULTS: dict[str, Choices] = {
         "task.batch": 1,
     },
 }
-_STEP_SIZES = {"sgd": 0.1, "normalized": 0.05, "adamw": 0.001}
+_STEP_SIZES = {"sgd": 0.1, "nesterov": 0.1, "normalized": 0.05, "adam": 0.003, "adamw": 0.001}
+_PLAIN_MOMENTUM = ("ef21-sgdm", "sgdm")
 _ADAMW_FADE = 0.03
 """Faster fading loses the weak directions that a compressor takes many rounds to send."""
 _PAPER: Choices = {"method.init": "gradient", "method.value_bits": 32, "method.downlink": "exact"}
@@ -64,7 +65,7 @@ def resolve(choices: Choices, *, built_in: bool) -> Job:
         defaults["method.uplink"] = "dense"
     elif stated.method.name == "neolithic" and defaults.get("method.uplink", "auto") == "auto":
         defaults["method.uplink"] = "topk:1%"
-    if (defaults | choices).get("step.rule") == "adamw" and not stated.preset and _can_fade(stated):
+    if validate(defaults | choices).step.adaptive and not stated.preset and _can_fade(stated):
         defaults["step.fade"] = _ADAMW_FADE
     job = validate(defaults | choices)
     _check_combination(job)
@@ -164,6 +165,13 @@ def _check_combination(job: Job) -> None:
         raise InputError(f"{name} sends steps, not gradients, so step.rule must be sgd")
     if step.fade and not _can_fade(job):
         raise InputError(f"{name} is not of the EF21 family, so step.fade must be 0")
+    if step.recovers_gradient and (name not in _PLAIN_MOMENTUM or job.method.init != "zero"):
+        raise InputError(
+            f"step.rule = {step.rule} needs ĝ to be a plain momentum that starts at zero, so "
+            f"method.name must be {' or '.join(_PLAIN_MOMENTUM)}, with method.init = zero"
+        )
+    if step.recovers_gradient and step.fade == 1:
+        raise InputError(f"step.rule = {step.rule} needs the last ĝ, so step.fade must be below 1")
     if not method.compresses and job.method.uplink != "dense":
         raise InputError(f"{name} is uncompressed, so method.uplink cannot be {job.method.uplink}")
     if name == "neolithic" and job.method.uplink.partition(":")[0] in ("auto", "lowrank"):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ef21.common import kernels, methods
-from ef21.common.algorithm.replica import Replica
+from ef21.common.algorithm.replica import Change, Replica, as_sent
 from ef21.common.algorithm.schedules import eta_factor, step_factor
 from ef21.common.algorithm.sender import Sender
 from ef21.common.errors import Diverged, InputError
@@ -117,7 +117,7 @@ class Simulation:
         observation = self._observe(job.task.init_batch if starting else None)
         try:
             self._sender.send(observation, self.done)
-            replica.absorb(self.links.exchange())
+            change = self.links.exchange()
         except Diverged:
             raise self._diverged() from None
         if starting and method.cumulative:
@@ -125,19 +125,21 @@ class Simulation:
         if isinstance(method, Beer):
             torch.add(self.problem.start, method.displacement.mean(0), out=replica.x)
         else:
-            self._descend(observation.step_size)
+            self._descend(change, observation)
         if not kernels.all_finite([replica.x]):
             raise self._diverged()
         self.done += 1
         if self.problem.buffers:
             self.problem.buffers.end_round(job, self.done, self._weights.tolist())
 
-    def _descend(self, step_size: float) -> None:
-        replica, step = self.replica, self.job.step
-        sizes, decays = [step_size * self._ramp()], [_as_sent(step.weight_decay)]
-        replica.descend(
-            replica.plan(self.done + 1, sizes, decays, carried=self.method.carries_step)
+    def _descend(self, change: Change, observation: Observation) -> None:
+        replica, carried = self.replica, self.method.carries_step
+        sizes, decays = (
+            [observation.step_size * self._ramp()],
+            [as_sent(self.job.step.weight_decay)],
         )
+        step = replica.plan(change, self.done + 1, sizes, decays, observation.eta, carried=carried)
+        replica.advance(change, step)
         self.links.aggregator.fade()
         self._sender.fade()
 
@@ -147,7 +149,7 @@ class Simulation:
     def _observe(self, batch: int | None) -> Observation:
         job, problem, x = self.job, self.problem, self.replica.x
         batch = batch or job.task.batch
-        step_size = _as_sent(job.step.size * step_factor(job.step, self.done, job.rounds))
+        step_size = as_sent(job.step.size * step_factor(job.step, self.done, job.rounds))
         if isinstance(self.method, Beer):
             x = problem.start + self.method.displacement
             step_size *= self._ramp()
@@ -191,11 +193,6 @@ def check_job(job: Job) -> None:
         raise InputError(
             f"{job.method.name} has no master to apply step.weight_decay or cluster.weights"
         )
-
-
-def _as_sent(number: float) -> float:
-    """A worker's proposal reaches the master as float32."""
-    return float(np.float32(number))
 
 
 def _pool(scores: list[tuple[int, str, float, int]]) -> dict[str, float]:

@@ -6,7 +6,7 @@ import random
 from ef21.common import kernels
 from ef21.common.algorithm import batch_norm
 from ef21.common.errors import Diverged, InputError, ProtocolError
-from ef21.common.limits import CHECKSUM_ROUNDS
+from ef21.common.limits import CHECKSUM_ROUNDS, LEAST_ETA
 from ef21.common.payload import Terms
 from ef21.common.protocol import broadcasts, buffers
 from ef21.server.core import vetting
@@ -63,6 +63,8 @@ class Rounds:
                 f"update {sequence} for round {update.round} is out of order; "
                 f"update {due} for round {done + 1} was due"
             )
+        if self._job.step.recovers_gradient and not LEAST_ETA <= update.eta <= 1:
+            raise ProtocolError(f"an update under {self._job.step.rule} needs an η of at most 1")
         self._updates.hold(name, update, now)
 
     def awaited(self) -> list[str]:
@@ -101,12 +103,12 @@ class Rounds:
         into.round = number = state.round + 1
 
         change = run.aggregator.answer(self._terms(weights, number), replica.estimate)
-        replica.absorb(change)
         ramp = batch_norm.ramp(state.carried.statistics_round, number)
         sizes = [size * ramp for size in adopted.step_sizes]
-        step = replica.plan(number, sizes, adopted.weight_decays, carried=run.method.carries_step)
+        decays, carried = adopted.weight_decays, run.method.carries_step
+        step = replica.plan(change, number, sizes, decays, adopted.eta, carried=carried)
         step.idle = sorted(frozenset.intersection(*(update.idle for update in held.values())))
-        replica.descend(step)
+        replica.advance(change, step)
         run.aggregator.fade()
         broadcasts.encode_change(change, into)
         broadcasts.encode_step(step, into)

@@ -25,6 +25,7 @@ class HeldUpdate:
     round: int
     step_sizes: list[float]
     weight_decays: list[float]
+    eta: float
     scheduler_steps: int
     skipped: bool
     norms: tuple[float, float]
@@ -79,6 +80,7 @@ class Updates:
             round=update.round,
             step_sizes=sizes,
             weight_decays=decays,
+            eta=update.eta,
             scheduler_steps=update.scheduler_steps,
             skipped=update.skipped,
             norms=norms,

@@ -54,13 +54,10 @@ def dissenters(
     first: str, held: dict[str, HeldUpdate], members: dict[str, Member], skippers: set[str]
 ) -> dict[str, InputError]:
     """The workers who expect another step than the leader, `first`, does, each with the cause."""
-    adopted = held[first]
+    terms = _terms(adopted := held[first])
     found: dict[str, InputError] = {}
     for name, update in held.items():
-        if (
-            update.step_sizes == adopted.step_sizes
-            and update.weight_decays == adopted.weight_decays
-        ):
+        if _terms(update) == terms:
             continue
         both_in_step = members[name].in_step and members[first].in_step and name not in skippers
         comparable = both_in_step or update.scheduler_steps == adopted.scheduler_steps
@@ -73,9 +70,12 @@ def dissenters(
     return found
 
 
+def _terms(update: HeldUpdate) -> list[float]:
+    return [*update.step_sizes, *update.weight_decays, update.eta]
+
+
 def _close(one: HeldUpdate, other: HeldUpdate) -> bool:
-    ours, theirs = one.step_sizes + one.weight_decays, other.step_sizes + other.weight_decays
-    pairs = zip(ours, theirs, strict=True)
+    pairs = zip(_terms(one), _terms(other), strict=True)
     return all(math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-12) for a, b in pairs)
 
 
@@ -83,4 +83,6 @@ def _expectation(name: str, update: HeldUpdate) -> str:
     text = f"{name} has lr {', '.join(f'{size:.6g}' for size in update.step_sizes[:8])}"
     if any(update.weight_decays):
         text += f" and weight decay {', '.join(f'{d:.6g}' for d in update.weight_decays[:8])}"
+    if update.eta:
+        text += f" and momentum {1 - update.eta:.6g}"
     return f"{text} after {update.scheduler_steps} scheduler steps"

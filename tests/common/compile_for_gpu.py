@@ -50,7 +50,7 @@ if __name__ == "__main__":
     payload = (Dense(0, codes), Sparse(0, indices, codes), Factors(0, 64, 48, codes))
     backend.add(x, [(0.5, payload)])
     backend.descend(x, g, 0.1, 0.9)
-    backend.adam(x, g, m, 0.1, 0.9, 0.9, 2.0, 1e-8)
+    backend.adam(x, g, g, m, 0.1, 0.9, 0.9, 2.0, 1e-8)
     backend.blend(x, g, 0.1)
     backend.read(Residual(x, g), [Span(0, 48)])
     # Nothing runs, so the counts that it reads back are whatever was in memory.

@@ -86,13 +86,13 @@ def test_descend_has_the_defined_bits(device):
 
 
 def test_adam_has_the_defined_bits(device):
-    x, estimate, moment = wide(np.random.default_rng(2), 3, SIZE)
+    x, estimate, gradient, moment = wide(np.random.default_rng(2), 4, SIZE)
     moment = np.abs(moment)
-    state = [on(device, vector) for vector in (x, estimate, moment)]
+    state = [on(device, vector) for vector in (x, estimate, gradient, moment)]
     kernels.adam(*state, 0.01, 0.9999, 0.999, 31.7, 1e-8)
-    slope = np.where(np.abs(estimate) < 2.0**-48, F(0), estimate)
-    moment = averaged(moment, slope * slope, 0.999, F(1) - F(0.999))
-    same_bits(state[2], moment)
+    slope, own = (np.where(np.abs(s) < 2.0**-48, F(0), s) for s in (estimate, gradient))
+    moment = averaged(moment, own * own, 0.999, F(1) - F(0.999))
+    same_bits(state[3], moment)
     direction = slope / (np.sqrt(moment * F(31.7)) + F(1e-8))
     same_bits(state[0], F(0.9999) * x - F(0.01) * direction)
 
@@ -124,7 +124,7 @@ def test_decaying_state_reaches_zero_without_becoming_subnormal():
     momentum, moment, zero = torch.ones(1), torch.ones(1), torch.zeros(1)
     for _ in range(800):
         kernels.blend(momentum, [zero], 0.1)
-        kernels.adam(torch.ones(1), momentum, moment, 0.1, 1, 0.8, 1, 1e-8)
+        kernels.adam(torch.ones(1), momentum, momentum, moment, 0.1, 1, 0.8, 1, 1e-8)
         assert all(v == 0 or v >= np.finfo(F).tiny for v in (momentum.item(), moment.item()))
     assert momentum.item() == moment.item() == 0
 

@@ -121,6 +121,7 @@ class Optimizer(torch_internals.BaseOptimizer):
         size, eta = proposals.propose(groups, job, done, update), proposals.eta(groups, job, done)
         update.scheduler_steps, update.skipped = self._schedulers.steps, skipped
         update.idle.extend(binding.idle())
+        update.eta = eta if job.step.recovers_gradient else 0
         session.submit(Observation(gradient, eta, size, previous), message)
         session.wait()
         self._schedulers.after_round(state.round, state.carried.scheduler_steps, skipped=skipped)

@@ -118,6 +118,7 @@ def descend(x: Floats, direction: Floats, rate: float, keep: float) -> None:
 def adam(
     x: Floats,
     estimate: Floats,
+    gradient: Floats,
     second_moment: Floats,
     rate: float,
     keep: float,
@@ -128,7 +129,8 @@ def adam(
     take = np.float32(1) - np.float32(beta)
     for j in range(len(x)):
         slope = np.float32(0) if abs(estimate[j]) < np.float32(NEGLIGIBLE_ROOT) else estimate[j]
-        moment = _average(second_moment[j], slope * slope, np.float32(beta), take)
+        own = np.float32(0) if abs(gradient[j]) < np.float32(NEGLIGIBLE_ROOT) else gradient[j]
+        moment = _average(second_moment[j], own * own, np.float32(beta), take)
         second_moment[j] = moment
         spread = np.sqrt(moment * np.float32(correction)) + np.float32(epsilon)
         x[j] = np.float32(keep) * x[j] - np.float32(rate) * (slope / spread)

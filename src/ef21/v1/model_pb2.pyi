@@ -102,7 +102,7 @@ class Span(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     key: builtins.str
-    """`x`, `estimate`, `second_moment`, or `tensor/NAME` for a frozen tensor or a buffer."""
+    """A vector of the replica, such as `x`, or `tensor/NAME` for a frozen tensor or a buffer."""
     start: builtins.int
     end: builtins.int
     def __init__(

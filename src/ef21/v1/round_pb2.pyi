@@ -19,7 +19,8 @@ The master and every worker hold these with the same bits. A Snapshot gives thei
 
   x              the weights, d numbers (see TensorSpec)
   estimate       the shared estimate of the gradient, d numbers
-  second_moment  d numbers, under the rule `adamw` only
+  second_moment  d numbers, under the rules `adam` and `adamw` only
+  step_counts    one number for each trained tensor, under `adam` only
   the shared value of each buffer, a Carried and a Position
 
 It needs four keys of the job: `step.rule`, `step.beta`, `step.epsilon` and `step.fade`. The
@@ -27,7 +28,8 @@ master has folded all else into the broadcasts. A worker applies each one, seate
 
   1. Refuse it whole unless it has a step or a roster, its `round` is the replica's, plus 1 if it
      has a step, and its fields are within their stated bounds.
-  2. If `from_zero`, estimate = +0. Then add each term to the estimate, in order (see Vector).
+  2. Let before = estimate. If `from_zero`, estimate = +0. Then add each term to the estimate, in
+     order (see Vector).
   3. With a step, for each trained tensor, with the rate and keep of its group, or with rate = 0
      and keep = 1 if the step lists it as idle:
        under `sgd` and `normalized`:
@@ -36,6 +38,17 @@ master has folded all else into the broadcasts. A worker applies each one, seate
          g = flush(estimate, 2^-48)
          second_moment = mix(second_moment, g * g, beta, 1 - beta)
          x = keep * x - rate * (g / (sqrt(second_moment * correction) + epsilon))
+       under `nesterov`:
+         x = (keep * x + [rate * remains] * before) - [rate * (2 - eta)] * estimate
+       under `adam`, unless the tensor is idle, with t its step count after adding 1 to it:
+         s = flush([-remains / eta] * before + [1 / eta] * estimate, 2^-48)
+         g = flush(estimate, 2^-48)
+         second_moment = mix(second_moment, s * s, beta, 1 - beta)
+         spread = sqrt(second_moment * [1 / (1 - beta^t)]) + epsilon
+         x = keep * x - [rate / (1 - (1 - eta)^t)] * (g / spread)
+     Here remains = (1 - eta) / (1 - fade). What stands in [] is computed in binary64, and then
+     rounded. A power starts at 1 and, for each bit of t from the highest, is squared and then,
+     if the bit is set, multiplied by its base.
      Then estimate = faded(estimate), in idle tensors too.
   4. Each of `buffers` replaces that buffer's shared value, and the value in the worker's model.
   5. `carried` replaces the replica's. The position's round becomes `round`, and its epoch the
@@ -135,6 +148,7 @@ class Update(google.protobuf.message.Message):
     IDLE_FIELD_NUMBER: builtins.int
     VERIFY_FIELD_NUMBER: builtins.int
     BIAS_NORM_FIELD_NUMBER: builtins.int
+    ETA_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     sequence: builtins.int
     """Counts from 1 in each epoch."""
@@ -156,6 +170,10 @@ class Update(google.protobuf.message.Message):
     """Asks for a checksum in the broadcast, because the worker's loop has written to its weights."""
     bias_norm: builtins.float
     """The part of `gradient_norm` that lies in tensors of at most one dimension."""
+    eta: builtins.float
+    """The eta of this update, under `nesterov` and `adam`, from 2^-20 to 1. It is adopted with the
+    step sizes.
+    """
     @property
     def vector(self) -> ef21.v1.vector_pb2.Vector:
         """The message c."""
@@ -202,9 +220,10 @@ class Update(google.protobuf.message.Message):
         idle: collections.abc.Iterable[builtins.int] | None = ...,
         verify: builtins.bool = ...,
         bias_norm: builtins.float = ...,
+        eta: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "compression_error", b"compression_error", "vector", b"vector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "bias_norm", b"bias_norm", "buffers", b"buffers", "compress_microseconds", b"compress_microseconds", "compression_error", b"compression_error", "compute_microseconds", b"compute_microseconds", "epoch", b"epoch", "gradient_norm", b"gradient_norm", "idle", b"idle", "round", b"round", "scheduler_steps", b"scheduler_steps", "sequence", b"sequence", "skipped", b"skipped", "step_sizes", b"step_sizes", "vector", b"vector", "verify", b"verify", "weight_decays", b"weight_decays"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "bias_norm", b"bias_norm", "buffers", b"buffers", "compress_microseconds", b"compress_microseconds", "compression_error", b"compression_error", "compute_microseconds", b"compute_microseconds", "epoch", b"epoch", "eta", b"eta", "gradient_norm", b"gradient_norm", "idle", b"idle", "round", b"round", "scheduler_steps", b"scheduler_steps", "sequence", b"sequence", "skipped", b"skipped", "step_sizes", b"step_sizes", "vector", b"vector", "verify", b"verify", "weight_decays", b"weight_decays"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_compression_error", b"_compression_error"]) -> typing.Literal["compression_error"] | None: ...
 
 global___Update = Update
@@ -343,8 +362,11 @@ class Step(google.protobuf.message.Message):
     KEEPS_FIELD_NUMBER: builtins.int
     CORRECTION_FIELD_NUMBER: builtins.int
     IDLE_FIELD_NUMBER: builtins.int
+    ETA_FIELD_NUMBER: builtins.int
     correction: builtins.float
     """1 / (1 - beta^round), under `adamw`."""
+    eta: builtins.float
+    """As in Update."""
     @property
     def rates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """One for each parameter group. Under `normalized` they are already divided by the norm."""
@@ -364,8 +386,9 @@ class Step(google.protobuf.message.Message):
         keeps: collections.abc.Iterable[builtins.float] | None = ...,
         correction: builtins.float = ...,
         idle: collections.abc.Iterable[builtins.int] | None = ...,
+        eta: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["correction", b"correction", "idle", b"idle", "keeps", b"keeps", "rates", b"rates"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["correction", b"correction", "eta", b"eta", "idle", b"idle", "keeps", b"keeps", "rates", b"rates"]) -> None: ...
 
 global___Step = Step
 
