@@ -95,7 +95,7 @@ def _ef21(contestant: Contestant, tasks: Sequence[Task]) -> None:
             worker.update(methods.Observation(gradient, defaults.eta, size), outbox)
         terms = [(1 / len(tasks), outbox.take()) for _, outbox in workers]
         change = aggregator.answer(terms, replica.estimate)
-        replica.advance(change, replica.plan(change, done + 1, [size], [0.0], job.method.eta))
+        replica.advance(change, replica.plan(change, done + 1, [size], [0.0], 1 - course.MOMENTUM))
 
 
 _TRAINERS: dict[str, Callable[[Contestant, Sequence[Task]], None]] = {

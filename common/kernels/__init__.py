@@ -75,7 +75,7 @@ def adam(
 ) -> None:
     """m = β·m + (1−β)·(s·s), then x = keep·x − rate·(g / (√(m·correction) + ε)).
 
-    g is the estimate and s the gradient, or zero where that is below 2⁻⁴⁸. An m below 2⁻¹¹⁰ becomes zero.
+    g is the estimate and s the gradient, or zero below 2⁻⁴⁸. An m below 2⁻¹¹⁰ becomes zero.
     """
     scalars = map(float, (rate, keep, beta, correction, epsilon))
     backend_for(x).adam(x, estimate, gradient, second_moment, *scalars)
