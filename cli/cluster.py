@@ -17,6 +17,10 @@ Prometheus = Annotated[
     str | None,
     typer.Option(metavar="[HOST:]PORT", help="Serve metrics over HTTP. A bare port is loopback."),
 ]
+Weights = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A safetensors file that the run starts from."),
+]
 
 
 class RunCommand(TyperCommand):
@@ -36,6 +40,7 @@ def run(
     data: Data = None,
     test_data: TestData = None,
     device: Device = "cpu",
+    weights: Weights = None,
     out: Out = None,
     prometheus: Prometheus = None,
     plugins: Plugins = None,
@@ -57,7 +62,8 @@ def run(
     from ef21.common import plugins as plugin_files
 
     plugin_files.load(plugins)
-    post = hosting.Post(local.LOOPBACK, prometheus=serving.prometheus_address(prometheus))
+    means = hosting.gather_means(weights)
+    post = hosting.Post(local.LOOPBACK, means, prometheus=serving.prometheus_address(prometheus))
     if command:
         local.run_command(choices, out, post, command)
     else:
@@ -75,6 +81,7 @@ def server(
         str | None,
         typer.Option(metavar="HOST[:PORT]", help="What workers dial, as behind NAT or Docker."),
     ] = None,
+    weights: Weights = None,
     out: Out = None,
     keep_serving: Annotated[
         bool, typer.Option("--keep-serving", help="After the run ends, stay up for ef21 fetch.")
@@ -92,7 +99,8 @@ def server(
     from ef21.common import plugins as plugin_files
 
     plugin_files.load(plugins)
-    post = hosting.Post(address, insecure, serving.prometheus_address(prometheus), keep_serving)
+    means, metrics = hosting.gather_means(weights), serving.prometheus_address(prometheus)
+    post = hosting.Post(address, means, insecure, metrics, keep_serving)
     hosting.serve(choices, out, post, advertised)
 
 

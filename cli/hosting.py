@@ -19,8 +19,10 @@ from ef21.common.settings.choices import Choices
 from ef21.common.settings.job import Job
 from ef21.common.storage.run_folder import RunFolder
 from ef21.server.core.admission import resolve_for_cluster
+from ef21.server.core.founding import Means
 from ef21.server.master import Master
 from ef21.server.storage import checkpoints
+from ef21.server.storage.weights_file import WeightsFile
 from ef21.server.transport import listener
 
 Companion = Callable[[Master, Address], Awaitable[None]]
@@ -29,13 +31,18 @@ Companion = Callable[[Master, Address], Awaitable[None]]
 
 @dataclass(frozen=True)
 class Post:
-    """Where a master listens, and what it offers there."""
+    """Where a master listens, what it has there, and what it offers."""
 
     address: Address
+    means: Means
     insecure: bool = False
     prometheus: Address | None = None
     stay: bool = False
     """It goes on serving its folder after the run."""
+
+
+def gather_means(weights: Path | None) -> Means:
+    return Means(WeightsFile(weights) if weights else None)
 
 
 def expected_job(choices: Choices, out: Path | None) -> Job:
@@ -56,7 +63,7 @@ def serve(choices: Choices, out: Path | None, post: Post, advertised: Address | 
                 serving.keep_serving(folder, ending, post.address, display, insecure=insecure)
             )
         return
-    master = Master(choices, folder, display)
+    master = Master(choices, folder, display, post.means)
 
     async def invite(master: Master, bound: Address) -> None:
         workers = master.coordinator.lobby.stated.workers

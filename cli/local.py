@@ -106,7 +106,7 @@ def _run(
     master = None
     try:
         with outlets.never_blocking():
-            master = Master(choices, folder, display)
+            master = Master(choices, folder, display, post.means)
             hosting.host(master, post, display, supervise)
         if master.trained:
             return

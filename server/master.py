@@ -26,6 +26,7 @@ from ef21.server.core.actions import (
     SendEach,
 )
 from ef21.server.core.coordinator import Coordinator
+from ef21.server.core.founding import Means
 from ef21.server.storage import checkpoints
 from ef21.server.storage.logbook import Logbook
 from ef21.server.storage.spool import FileSpool
@@ -50,15 +51,18 @@ class Master:
     Each of them touches the master's state only inside `alone`.
     """
 
-    def __init__(self, choices: Choices, folder: RunFolder, observer: Observer) -> None:
+    def __init__(
+        self, choices: Choices, folder: RunFolder, observer: Observer, means: Means | None = None
+    ) -> None:
+        means = means or Means()
         self.folder = folder
         self._observer = observer
-        resumed = checkpoints.resume(folder, choices)
+        resumed = checkpoints.resume(folder, choices, means.device)
         kept = {} if resumed else checkpoints.stored_choices(folder)
         inherited = [f"{key} = {kept[key]!r}" for key in kept if key not in choices]
         choices = kept | choices
         entropy, spool = random.SystemRandom(), FileSpool(folder.path)
-        self.coordinator = Coordinator(choices, resumed, entropy, spool, time.monotonic())
+        self.coordinator = Coordinator(choices, resumed, entropy, spool, time.monotonic(), means)
         if resumed is None:
             folder.write_choices(choices)
         self.identity = Identity.of(folder)
@@ -77,6 +81,8 @@ class Master:
         self._crash: Exception | None = None
         if inherited:
             self._perform([Notice(f"kept from this folder's last start: {', '.join(inherited)}")])
+        if resumed and means.weights:
+            self._perform([Notice(f"resuming from the checkpoint, not from {means.weights.name}")])
 
     @property
     def started(self) -> bool:

@@ -51,11 +51,11 @@ def assert_replicas_equal(summary, workers=None):
 class ThreadCluster:
     """A master on a thread of this process. Use it in a `with` block."""
 
-    def __init__(self, folder, settings):
+    def __init__(self, folder, settings, means=None):
         self.folder = RunFolder.claim(Path(folder))
         self.notices = []
         self.latest = self.summary = self.error = None
-        self.master = Master(settings, self.folder, self)
+        self.master = Master(settings, self.folder, self, means)
         self.workers = settings.get("workers", 4)
         self.address = self.master.listen(Address("127.0.0.1", 0))
         self._pool = ThreadPoolExecutor(300)

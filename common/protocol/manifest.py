@@ -89,9 +89,14 @@ def allocate(spec: TensorSpec) -> Tensor:
 
 
 def digest(tensor: Tensor) -> bytes:
+    return digest_pieces([tensor])
+
+
+def digest_pieces(pieces: Iterable[Tensor]) -> bytes:
     sha256 = hashlib.sha256()
-    for block in blocks(tensor):
-        sha256.update(block)
+    for piece in pieces:
+        for block in blocks(piece):
+            sha256.update(block)
     return sha256.digest()[:16]
 
 

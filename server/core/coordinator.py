@@ -12,7 +12,7 @@ from ef21.common.protocol import failures
 from ef21.common.settings.choices import Choices
 from ef21.server.core.actions import Action, End
 from ef21.server.core.admission import Lobby, require_frozen_available
-from ef21.server.core.founding import Founding
+from ef21.server.core.founding import Founding, Means
 from ef21.server.core.peers import Peer, Peers, Stage
 from ef21.server.core.run import Start
 from ef21.server.core.training import Training
@@ -28,8 +28,9 @@ class Coordinator:
         entropy: random.Random,
         spool: Spool,
         now: float,
+        means: Means | None = None,
     ) -> None:
-        self._entropy, self._spool = entropy, spool
+        self._entropy, self._spool, self._means = entropy, spool, means or Means()
         self.peers = Peers()
         charter = resumed.record if resumed else None
         run_id = charter.id if charter else entropy.getrandbits(63)
@@ -130,10 +131,10 @@ class Coordinator:
     def _advance(self, now: float) -> list[Action]:
         if self.lobby.awaiting_profiles:
             self.lobby.share_profiles(founded=self.training is not None)
+        if self.training is None and self._founding is None:
+            self._found(now)
         if self.training is not None:
             self.training.advance(now)
-        elif self._founding is None:
-            self._found()
         return self.peers.take_actions()
 
     def _greet(self, connection: int, hello: Hello, now: float) -> None:
@@ -167,7 +168,8 @@ class Coordinator:
             if training is not None:
                 training.recovery.arrived(now)
         elif kind == "slice" and self._founding and peer is self._founding.source:
-            if self._founding.take_slice(message.slice):
+            self._founding.take_slice(message.slice)
+            if self._founding.complete:
                 self._begin(self._founding.start, now)
         elif self.training is None or kind == "slice":
             raise ProtocolError(f"{kind} is out of order")
@@ -179,17 +181,23 @@ class Coordinator:
         else:
             self.training.receive(peer, kind, message, now)
 
-    def _found(self) -> None:
+    def _found(self, now: float) -> None:
         founders = self.peers.at(Stage.REGISTERED)
         if len(founders) < self.lobby.stated.workers:
             return
         try:
-            self._founding = Founding(self.lobby, founders)
+            founding = Founding(self.lobby, founders, self._means)
         except InputError as error:
             for peer in founders:
                 self._expel(peer, error)
+            return
+        for notice in founding.notices:
+            self.peers.order(notice)
+        if founding.complete:
+            self._begin(founding.start, now)
         else:
-            self.peers.send(self._founding.source, self._founding.request)
+            self._founding = founding
+            self.peers.send(founding.source, founding.request)
 
     def _begin(self, start: Start, now: float) -> None:
         state = start.run.state

@@ -13,6 +13,8 @@ from ef21.common.protocol.shared_state import SharedState
 from ef21.common.settings.job import Job
 from ef21.server.core.roster import Member, Site
 
+HOST = torch.device("cpu")
+
 
 class Charter(BaseModel, frozen=True):
     """What stays as it is for as long as a master lives."""
@@ -25,7 +27,7 @@ class Charter(BaseModel, frozen=True):
     """The job's downlink, with `auto` decided by the founders' uplinks."""
     downlink_bits: int | None
     founder: str = ""
-    """The worker whose weights the run started from."""
+    """The worker or the file whose weights the run started from."""
 
 
 class RunRecord(Charter, frozen=True):
@@ -45,12 +47,12 @@ class RunRecord(Charter, frozen=True):
 
 
 class Run:
-    def __init__(self, charter: Charter, manifest: Manifest) -> None:
+    def __init__(self, charter: Charter, manifest: Manifest, device: torch.device = HOST) -> None:
         """Allocate a run whose x is yet to be filled in."""
         job, layout = charter.job, manifest.layout
         self.charter, self.job = charter, job
         self.method = methods.lookup(job.method.name)
-        x = torch.empty(layout.size, dtype=torch.float32, device="cpu")
+        x = torch.empty(layout.size, dtype=torch.float32, device=device)
         self.replica = PatientReplica(layout, job.step, x)
         self.state = SharedState(manifest, self.replica)
         self.aggregator = Aggregator(

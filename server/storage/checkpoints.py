@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+import torch
 from torch import Tensor
 
 from ef21.common.errors import InputError
@@ -20,7 +21,7 @@ from ef21.common.storage.files import drafting, sync
 from ef21.common.storage.run_folder import RunFolder
 from ef21.common.summary import Summary
 from ef21.server.core.actions import Save
-from ef21.server.core.run import Run, RunRecord, Start
+from ef21.server.core.run import HOST, Run, RunRecord, Start
 from ef21.server.storage.fallbacks import Fallbacks
 from ef21.v1.master_pb2 import Downstream, Register
 from ef21.v1.model_pb2 import Span
@@ -33,11 +34,12 @@ def read_record(path: Path) -> RunRecord:
         return file.record(RunRecord)
 
 
-def load(path: Path, record: RunRecord | None = None) -> Start:
+def load(path: Path, record: RunRecord | None = None, device: torch.device = HOST) -> Start:
     """Read a checkpoint, under its own record or an amended one."""
     record = record or read_record(path)
     with tensor_files.open_state(path) as file:
-        run = Run(record, Manifest(Register.FromString(as_bytes(file.tensor("manifest"))).tensors))
+        manifest = Manifest(Register.FromString(as_bytes(file.tensor("manifest"))).tensors)
+        run = Run(record, manifest, device)
         file.restore(run.state)
         run.aggregator.load_state(file.group("downlink/"))
     return Start(run, record, loaded=True)
@@ -79,7 +81,7 @@ def finished(folder: RunFolder) -> Summary | None:
         return summary if done and summary.rounds == file.round else None
 
 
-def resume(folder: RunFolder, choices: Choices) -> Start | None:
+def resume(folder: RunFolder, choices: Choices, device: torch.device = HOST) -> Start | None:
     """Load the folder's run under the settings now given, or return None if it holds none."""
     if not folder.checkpoint.exists():
         folder.require_unused()
@@ -106,7 +108,7 @@ def resume(folder: RunFolder, choices: Choices) -> Start | None:
             "--out, or raise rounds to train it further"
         )
     record = record.model_copy(update={"job": job, "seconds": seconds, "done": done})
-    return load(folder.checkpoint, record)._replace(reopened=written)
+    return load(folder.checkpoint, record, device)._replace(reopened=written)
 
 
 class CheckpointStore:

@@ -1,12 +1,9 @@
 """The model inside a checkpoint, as a safetensors file that is made a chunk at a time."""
 
-import json
 import math
 from collections.abc import Iterator
-from functools import cache
 from typing import BinaryIO, NamedTuple
 
-import safetensors.torch
 import torch
 
 from ef21.common.net.inspection import read_chunks
@@ -14,10 +11,9 @@ from ef21.common.protocol.manifest import DTYPES, Manifest, tensor_key
 from ef21.common.protocol.spans import as_bytes, as_tensor
 from ef21.common.storage.tensor_files import AGREEMENT_KEY, read_header
 from ef21.server.core.run import RunRecord
+from ef21.server.storage.tensor_format import dtype_of, encode_header
 from ef21.v1.master_pb2 import Register
 from ef21.v1.model_pb2 import TensorSpec
-
-_ALIGNMENT = 8
 
 
 class _Source(NamedTuple):
@@ -34,18 +30,8 @@ class ModelExport:
         self._file = checkpoint
         self._stored, self._data_start = read_header(checkpoint)
         self._tensors = self._list_tensors()
-
-        header: dict[str, object] = {"__metadata__": self._metadata()}
-        end = 0
-        for name, spec, _ in self._tensors:
-            dtype = DTYPES[spec.dtype]
-            start, end = end, end + math.prod(spec.shape) * dtype.itemsize
-            shape, offsets = list(spec.shape), [start, end]
-            header[name] = {"dtype": _codes()[dtype], "shape": shape, "data_offsets": offsets}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % _ALIGNMENT)
-        self._header = len(text).to_bytes(8, "little") + text
-        self.size = len(self._header) + end
+        entries = ((name, DTYPES[spec.dtype], spec.shape) for name, spec, _ in self._tensors)
+        self._header, self.size = encode_header(entries, self._metadata())
 
     def chunks(self) -> Iterator[bytes]:
         yield self._header
@@ -65,7 +51,6 @@ class ModelExport:
         for spec in manifest.specs:
             if tensor_key(spec.name) in self._stored:
                 sources[spec.name] = self._source(tensor_key(spec.name))
-        # With the widest types first, every tensor is aligned without padding.
         specs = sorted(manifest.specs, key=lambda spec: -DTYPES[spec.dtype].itemsize)
         return [
             (name, spec, sources[spec.name])
@@ -83,18 +68,11 @@ class ModelExport:
 
     def _source(self, key: str) -> _Source:
         entry = self._stored[key]
-        dtype = next(dtype for dtype, code in _codes().items() if code == entry["dtype"])
+        dtype = dtype_of(entry["dtype"])
+        assert dtype is not None
         return _Source(self._data_start + entry["data_offsets"][0], dtype)
 
     def _read(self, key: str) -> bytes:
         start, end = self._stored[key]["data_offsets"]
         self._file.seek(self._data_start + start)
         return self._file.read(end - start)
-
-
-@cache
-def _codes() -> dict[torch.dtype, str]:
-    """What safetensors calls each type. It has no public table, so it is asked by example."""
-    examples = {name: torch.zeros(1, dtype=dtype) for name, dtype in DTYPES.items()}
-    described = safetensors.deserialize(safetensors.torch.save(examples))
-    return {DTYPES[name]: entry["dtype"] for name, entry in described}
