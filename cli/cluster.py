@@ -82,6 +82,9 @@ def server(
         typer.Option(metavar="HOST[:PORT]", help="What workers dial, as behind NAT or Docker."),
     ] = None,
     weights: Weights = None,
+    device: Annotated[
+        str, typer.Option(help="Where the master keeps its vectors, as in cuda:0.")
+    ] = "cpu",
     out: Out = None,
     keep_serving: Annotated[
         bool, typer.Option("--keep-serving", help="After the run ends, stay up for ef21 fetch.")
@@ -99,7 +102,8 @@ def server(
     from ef21.common import plugins as plugin_files
 
     plugin_files.load(plugins)
-    means, metrics = hosting.gather_means(weights), serving.prometheus_address(prometheus)
+    metrics = serving.prometheus_address(prometheus)
+    means = hosting.gather_means(weights, device)
     post = hosting.Post(address, means, insecure, metrics, keep_serving)
     hosting.serve(choices, out, post, advertised)
 

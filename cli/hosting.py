@@ -11,13 +11,16 @@ from pathlib import Path
 import torch
 
 from ef21.cli import outlets, serving
+from ef21.cli.cores import master_threads
 from ef21.cli.invitation import invitation
 from ef21.cli.progress import Display
+from ef21.common import kernels
 from ef21.common.errors import Error
 from ef21.common.net.address import Address
 from ef21.common.settings.choices import Choices
 from ef21.common.settings.job import Job
 from ef21.common.storage.run_folder import RunFolder
+from ef21.lab.training import parse_device
 from ef21.server.core.admission import resolve_for_cluster
 from ef21.server.core.founding import Means
 from ef21.server.master import Master
@@ -41,8 +44,11 @@ class Post:
     """It goes on serving its folder after the run."""
 
 
-def gather_means(weights: Path | None) -> Means:
-    return Means(WeightsFile(weights) if weights else None)
+def gather_means(weights: Path | None, device: str = "cpu") -> Means:
+    """Check the file and the device before anything starts."""
+    file, chosen = WeightsFile(weights) if weights else None, parse_device(device)
+    kernels.backend_for(torch.empty(0, device=chosen))
+    return Means(file, chosen, master_threads())
 
 
 def expected_job(choices: Choices, out: Path | None) -> Job:
@@ -110,8 +116,6 @@ def host(master: Master, post: Post, display: Display, companion: Companion) -> 
         return error
 
     listener.allow_many_connections()
-    # Its work comes in short bursts, between which spinning threads would starve local workers.
-    torch.set_num_threads(1)
     # Otherwise each full collection walks all of torch, and stalls a round.
     gc.freeze()
     # A round holds a few dozen objects for each worker, which need no collector to be freed.

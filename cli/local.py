@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ef21.cli import hosting, outlets, processes, working
+from ef21.cli.cores import usable_cores
 from ef21.cli.progress import Display
 from ef21.common import plugins
 from ef21.common.errors import Error, InputError
@@ -124,8 +125,7 @@ def _state_folder(run_folder: Path, index: int) -> Path:
 
 
 def _threads_each(job: Job) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // job.workers)
+    return max(1, usable_cores() // job.workers)
 
 
 @outlets.never_blocking()

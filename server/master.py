@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
+import torch
+
 from ef21.common.errors import Diverged, Error
 from ef21.common.net.address import Address
 from ef21.common.settings.choices import Choices
@@ -37,6 +39,8 @@ from ef21.v1.master_pb2 import Upstream
 _REFRESH_SECONDS = 0.5
 _LONGEST_STATUS_SECONDS = 2.0
 """A status takes time in proportion to the workers, so with many it is written less often."""
+_LEAST_THREADED_ENTRIES = 2_000_000
+"""Below it, threads that spin between rounds cost local workers more than they save."""
 
 
 class Observer(Protocol):
@@ -56,7 +60,7 @@ class Master:
     ) -> None:
         means = means or Means()
         self.folder = folder
-        self._observer = observer
+        self._observer, self._threads = observer, means.threads
         resumed = checkpoints.resume(folder, choices, means.device)
         kept = {} if resumed else checkpoints.stored_choices(folder)
         inherited = [f"{key} = {kept[key]!r}" for key in kept if key not in choices]
@@ -118,9 +122,18 @@ class Master:
     def alone(self, work: Callable[..., None], /, *arguments: Any) -> None:
         with self._lock:
             try:
+                self._take_cores()
                 work(*arguments)
             except Exception as error:
                 self._fail(error)
+
+    def _take_cores(self) -> None:
+        """Workers wait while it computes. torch keeps this setting for each thread apart."""
+        if self._threads is not None:
+            training = self.coordinator.training
+            small = training and training.run.state.manifest.layout.size < _LEAST_THREADED_ENTRIES
+            if (wanted := 1 if small else self._threads) != torch.get_num_threads():
+                torch.set_num_threads(wanted)
 
     def _fail(self, error: Exception) -> None:
         """The master's own failure ends it as a crash would, so workers wait for its return."""

@@ -96,7 +96,7 @@ def dies_at_file_operation(point, checkpoint, *arguments):
     """Name each file operation, and die just before the one numbered `point`.
 
     They are those of the checkpoint numbered `checkpoint` or, with None, of all but the first
-    and of the final write. What safetensors does counts as one, and the process dies halfway.
+    and of the final write. Writing tensors counts as one, and the process dies halfway.
     """
     points, ending, drafts = itertools.count(), threading.Event(), []
 
@@ -120,7 +120,7 @@ def dies_at_file_operation(point, checkpoint, *arguments):
     before(CheckpointStore, "prepare", lambda: drafts.append(None))
     before(Master, "_close_fallbacks", ending.set)
     before(os, "fsync", lambda: sys.audit("os.fsync", ""))
-    before(tensor_files, "save_file", lambda: is_fatal("safetensors") and _die_beyond(100))
+    before(tensor_files, "write_file", lambda: is_fatal("safetensors") and _die_beyond(100))
     sys.addaudithook(audit)
     run_ef21(*arguments)
 

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO, TypeVar
 import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ef21.common.errors import InputError
@@ -20,6 +19,7 @@ from ef21.common.protocol.manifest import DTYPES, tensor_key
 from ef21.common.protocol.shared_state import SharedState
 from ef21.common.protocol.spans import as_bytes, as_tensor
 from ef21.common.storage.files import make_private, replacing
+from ef21.common.storage.tensor_format import write_file
 
 STATE_VERSION = "1"
 AGREEMENT_KEY = "ef21.agreement"
@@ -41,9 +41,8 @@ def write_model(
     tensors: dict[str, Tensor] = {}
     for spec in manifest.specs:
         if spec.name in known:
-            tensor = known[spec.name].reshape(tuple(spec.shape)).to("cpu", DTYPES[spec.dtype])
-            tensors[spec.name] = tensor
-            tensors |= {alias: tensor.clone() for alias in spec.aliases}
+            tensor = known[spec.name].reshape(tuple(spec.shape)).to(DTYPES[spec.dtype])
+            tensors |= dict.fromkeys((spec.name, *spec.aliases), tensor)
     metadata = {"format": "pt", "ef21.round": str(state.position.round)}
     with replacing(path, contested=True) as draft:
         _save(draft, tensors, metadata | ({AGREEMENT_KEY: agreement} if agreement else {}))
@@ -127,8 +126,5 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    try:
-        save_file({key: t.detach().contiguous() for key, t in tensors.items()}, path, metadata)
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
+    write_file(path, tensors, metadata)
     make_private(path)

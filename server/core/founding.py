@@ -29,6 +29,8 @@ class Means(NamedTuple):
 
     weights: StartingWeights | None = None
     device: torch.device = HOST
+    threads: int | None = None
+    """The most that it may compute on. None leaves torch's setting alone."""
 
 
 class Founding:

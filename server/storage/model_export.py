@@ -10,8 +10,8 @@ from ef21.common.net.inspection import read_chunks
 from ef21.common.protocol.manifest import DTYPES, Manifest, tensor_key
 from ef21.common.protocol.spans import as_bytes, as_tensor
 from ef21.common.storage.tensor_files import AGREEMENT_KEY, read_header
+from ef21.common.storage.tensor_format import dtype_of, encode_header
 from ef21.server.core.run import RunRecord
-from ef21.server.storage.tensor_format import dtype_of, encode_header
 from ef21.v1.master_pb2 import Register
 from ef21.v1.model_pb2 import TensorSpec
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from ef21.common.errors import InputError
 from ef21.common.names import printable
 from ef21.common.storage.tensor_files import AGREEMENT_KEY, read_header
+from ef21.common.storage.tensor_format import dtype_of
 from ef21.server.core.starting_weights import Stored
-from ef21.server.storage.tensor_format import dtype_of
 
 _BLOCK_BYTES = 1 << 20
 

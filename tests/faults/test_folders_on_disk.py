@@ -61,19 +61,19 @@ def test_weights_and_states_are_their_owners_alone(processes, sites, tmp_path):
 
 
 def test_an_export_is_private_from_its_first_byte(tmp_path, monkeypatch):
-    """Whatever mode safetensors gives the files that it makes."""
-    save, folders = tensor_files.save_file, []
+    """Whatever mode a new file gets."""
+    save, folders = tensor_files.write_file, []
 
-    def save_openly(tensors, path, metadata):
+    def save_openly(path, tensors, metadata):
         folders.append(mode(path.parent))
-        save(tensors, path, metadata)
+        save(path, tensors, metadata)
         path.chmod(0o644)
 
     def loop(_, keywords):
         with ef21.Optimizer(torch.nn.Linear(2, 2), lr=0.1, **keywords) as optimizer:
             optimizer.export(tmp_path / "export.safetensors")
 
-    monkeypatch.setattr(tensor_files, "save_file", save_openly)
+    monkeypatch.setattr(tensor_files, "write_file", save_openly)
     with ThreadCluster(tmp_path / "run", {"workers": 1}) as cluster:
         cluster.train(loop)
     assert set(folders) == {0o700}
