@@ -30,3 +30,7 @@ CHECKSUM_ROUNDS = 100
 
 LEAST_ETA = 2.0**-20
 """A rule that recovers the gradient from ĝ divides by η, and so magnifies ĝ's rounding."""
+
+MAX_LOCAL_STEPS = 1 << 20
+MAX_AUTO_STEPS = 512
+"""The most steps that `method.local_steps = "auto"` puts in a round."""

@@ -64,6 +64,13 @@ class Summary(BaseModel):
     time: float = 0.0
     """When this was written, in seconds since 1970."""
     rounds: int = 0
+    """The steps taken. A round is numbered by the step that it completes."""
+    exchanges: int = 0
+    """The rounds played, which local steps make fewer. 0 in a summary of release 0.1.0."""
+    local_steps: int = 1
+    """The steps in the latest round, or in the coming one."""
+    pace_reason: str = ""
+    """Why `method.local_steps = "auto"` chose them."""
     planned_rounds: int | None = None
     planned_workers: int = 0
     seconds: float = 0.0

@@ -1,0 +1,103 @@
+"""What the sites' likeness allows of local steps, and the pace that is fastest on their links.
+
+With Δ_i the displacement of a round, the likeness is ‖Σ w_i·Δ_i‖² / Σ ‖w_i·Δ_i‖². It is above 1
+where the sites go the same way, 1 where only noise moves them, and below 1 where they undo each
+other's steps. docs/explanation/local-steps.md has the measurements behind the constants.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ef21.common.limits import MAX_AUTO_STEPS
+
+FIRST_AUTO_STEPS = 8
+"""Safe on any data, and long enough to measure."""
+
+_UNLIKE, _ALIKE = 0.7, 0.95
+_NEWS = 0.25
+"""The weight of one round in the running likeness."""
+_LEAST_ETA = 0.3
+_MOST_UNLIKE_STEPS = 16
+_LAG_MARGIN = 1.2
+_LADDER = sorted({base << shift for base in (1, 3) for shift in range(16)})
+
+
+class Pace(NamedTuple):
+    steps: int = 1
+    """H, the steps of one round."""
+    lag: int = 0
+    """The steps that a worker takes between sending its update and applying the broadcast."""
+
+
+class Timing(NamedTuple):
+    """In seconds."""
+
+    step: float
+    overhead: float
+    """What a round costs a worker's own processor, which no lag can hide."""
+    exchange: float
+    """From an update's leaving to its broadcast's arrival, if no other worker is late."""
+
+
+def update_likeness(
+    before: float | None, weights: Sequence[float], sketches: Sequence[NDArray[np.float32]]
+) -> float:
+    """Take in a round's sketches of the displacements."""
+    parts = np.array(weights)[:, None] * np.array(sketches)
+    energy = np.square(parts).sum()
+    if not energy:
+        return 1.0 if before is None else before
+    measured = float(np.square(parts.sum(0)).sum() / energy)
+    return measured if before is None else before + _NEWS * (measured - before)
+
+
+def trust(likeness: float) -> float:
+    """κ, the share of its unsent steps that a site keeps in its own weights, from 0 to 1.
+
+    On like data the other sites have taken much the same steps. On unlike data they have not.
+    """
+    return min(max((likeness - _UNLIKE) / (_ALIKE - _UNLIKE), 0.0), 1.0)
+
+
+def outer_eta(likeness: float, weights: Sequence[float], steps: int) -> float:
+    """1 − μ. The momentum gives the mean displacement back the length that averaging took from it.
+
+    So a lone worker, and a round of one step, get none, and move as their own optimizer would.
+    """
+    shrinkage = math.sqrt(likeness * sum(w * w for w in weights)) / sum(weights)
+    return 1 - (1 - min(max(shrinkage, _LEAST_ETA), 1.0)) * (1 - 1 / steps)
+
+
+def at_fixed_steps(steps: int, likeness: float) -> Pace:
+    return Pace(steps, round(trust(likeness) * (steps // 4)))
+
+
+def fastest(timing: Timing, likeness: float) -> Pace:
+    """The pace that would reach a given loss soonest. A lag fills at most half of a round."""
+    most = _MOST_UNLIKE_STEPS * (MAX_AUTO_STEPS / _MOST_UNLIKE_STEPS) ** trust(likeness)
+    covering = math.ceil(_LAG_MARGIN * timing.exchange / max(timing.step, 1e-9))
+    lengths = [steps for steps in sorted({*_LADDER, 2 * covering}) if 0 < steps <= most]
+    paces = (Pace(steps, lag) for steps in lengths for lag in (0, min(covering, steps // 2)))
+    return min(paces, key=lambda pace: cost(timing, pace, likeness))
+
+
+def cost(timing: Timing, pace: Pace, likeness: float) -> float:
+    """The seconds that it takes to get as far as one step would with a round after it."""
+    return seconds_per_step(timing, pace) * extra_steps(pace, likeness)
+
+
+def seconds_per_step(timing: Timing, pace: Pace) -> float:
+    waiting = max(timing.exchange - pace.lag * timing.step, 0.0)
+    return timing.step + (timing.overhead + waiting) / pace.steps
+
+
+def extra_steps(pace: Pace, likeness: float) -> float:
+    """Roughly how many times more steps a loss takes than with a round every step."""
+    unlike = 1 - trust(likeness)
+    staleness = pace.steps + (0.3 + 2.7 * unlike) * pace.lag
+    scale = 1 + 3 * unlike
+    return math.pow((staleness + scale - 1) / scale, 0.15 + 0.4 * unlike)
