@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 from safetensors import SafetensorError, safe_open
 
+from ef21.cli.progress import unit_of
 from ef21.cli.remote import AFTER_THE_END, Remote
 from ef21.cli.runs import FETCH_RECORD, read_summary
 from ef21.cli.terminal import plain_console
@@ -68,7 +69,9 @@ def _copy_all(remote: Remote, folder: RunFolder) -> None:
                 # The run was resumed, and that summary is not of the model now beside it.
                 path.unlink(missing_ok=True)
     summary = read_summary(folder)
-    state = f"{summary.status}, at round {summary.rounds:,}" if summary else "of unknown status"
+    state = "of unknown status"
+    if summary:
+        state = f"{summary.status}, at {unit_of(summary)} {summary.rounds:,}"
     model = f" Its model is from round {_round_of(folder.model)}." if folder.model.exists() else ""
     console.print(f"The run is {state}.{model}", soft_wrap=True)
     console.print(printable(f"Results are in {folder.path}"), soft_wrap=True)

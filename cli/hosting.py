@@ -13,7 +13,7 @@ import torch
 from ef21.cli import outlets, serving
 from ef21.cli.cores import master_threads
 from ef21.cli.invitation import invitation
-from ef21.cli.progress import Display
+from ef21.cli.progress import Display, unit_of
 from ef21.common import kernels
 from ef21.common.errors import Error
 from ef21.common.net.address import Address
@@ -106,8 +106,8 @@ def host(master: Master, post: Post, display: Display, companion: Companion) -> 
             display.conclude(summary, master.folder)
         if summary.status == "stopped":
             return Error(
-                f"stopped after round {summary.rounds}; to resume, run the same command with "
-                f"--out {shlex.quote(str(master.folder.path))}"
+                f"stopped after {unit_of(summary)} {summary.rounds}; to resume, run the same "
+                f"command with --out {shlex.quote(str(master.folder.path))}"
             )
         if post.stay:
             await serving.keep_serving(

@@ -64,11 +64,21 @@ def report(
             help="The page. The default is report.html, in the run's folder or, for several, here.",
         ),
     ] = None,
+    mbit: Annotated[
+        float | None,
+        typer.Option(metavar="MBIT/S", help="Forecast a step on links of this speed each way."),
+    ] = None,
+    rtt: Annotated[
+        float | None, typer.Option(metavar="MS", help="The round trip of those links.")
+    ] = None,
 ) -> None:
     """Print a table of one or several runs, and write an HTML page with their charts."""
     from ef21.cli.report import write_report
+    from ef21.cli.report.forecast import Line
 
-    write_report(folders, out)
+    if (mbit is None) != (rtt is None):
+        raise InputError("a forecast needs both --mbit and --rtt, as in --mbit 20 --rtt 80")
+    write_report(folders, out, None if mbit is None or rtt is None else Line(mbit, rtt))
 
 
 def health(

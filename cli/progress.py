@@ -16,6 +16,7 @@ from ef21.cli.units import (
     format_rounds,
     format_saving,
 )
+from ef21.common import tally
 from ef21.common.names import listing, printable
 from ef21.common.storage.run_folder import RunFolder
 from ef21.common.summary import Summary, WorkerSummary
@@ -55,7 +56,7 @@ class Display:
         interval = min(max(_FIRST_LINE_SECONDS, (now - self._began) / 10), _LONGEST_LINE_SECONDS)
         advanced = summary.rounds > (self._shown.rounds if self._shown else 0)
         if advanced and (self._interactive or now - self._last_line >= interval):
-            self._pace = rounds_per_second(summary, self._shown)
+            self._pace = steps_per_second(summary, self._shown)
             self._shown, self._last_line = summary, now
             if not self._interactive:
                 facts = [*describe_quality(summary), *describe_traffic(summary)]
@@ -74,8 +75,7 @@ class Display:
         self._console.print(build_table(self._console, _HEADINGS, rows))
         for worker in workers:
             if worker.missing_rounds:
-                rounds = format_rounds(worker.missing_rounds)
-                self.say(f"The data of {worker.name} was missing in rounds {rounds}.", "yellow")
+                self.say(describe_absence(worker, summary), "yellow")
             if _differs(worker, summary):
                 self.say(
                     f"{worker.name} ended with other weights than the master's, since something "
@@ -85,9 +85,15 @@ class Display:
             if worker.skipped_batches:
                 count = worker.skipped_batches
                 self.say(f"{worker.name} skipped {count} batches that were not finite.", "yellow")
-        length = f"{summary.rounds:,} rounds in {format_duration(summary.seconds)}"
+        length = f"{tally.rounds_played(summary):,} rounds in {format_duration(summary.seconds)}"
+        if tally.takes_local_steps(summary):
+            length = f"{summary.rounds:,} steps and {length}"
         self.say(", ".join([length, *describe_quality(summary)]), "bold")
         self.say(", ".join(describe_traffic(summary)), "bold")
+        for line in describe_pace(summary):
+            self.say(line)
+        if advice := tally.advice(summary):
+            self.say(advice, "yellow")
         self.say(f"Results are in {folder.path}")
 
     def _draw(self, summary: Summary, open_seconds: float) -> None:
@@ -103,11 +109,12 @@ class Display:
         head = Table.grid(padding=(0, 2))
         bar = ProgressBar(summary.planned_rounds, summary.rounds, width=24)
         head.add_row(bar, Text("  ".join(facts)))
-        lines = ("  ".join(describe(summary)) for describe in (describe_quality, describe_traffic))
+        parts = describe_quality, describe_traffic, describe_pace
+        lines = ("  ".join(describe(summary)) for describe in parts)
         self._live.update(Group(head, *(Text(line) for line in lines if line)), refresh=True)
 
 
-def rounds_per_second(summary: Summary, earlier: Summary | None) -> float:
+def steps_per_second(summary: Summary, earlier: Summary | None) -> float:
     """Since `earlier` or, if no round has closed since, over the whole run."""
     if earlier is None or earlier.rounds >= summary.rounds:
         earlier = Summary()
@@ -115,14 +122,35 @@ def rounds_per_second(summary: Summary, earlier: Summary | None) -> float:
     return (summary.rounds - earlier.rounds) / seconds if seconds > 0 else 0.0
 
 
+def unit_of(summary: Summary) -> str:
+    """What `summary.rounds` counts."""
+    return "step" if tally.takes_local_steps(summary) else "round"
+
+
 def describe_round(summary: Summary, pace: float) -> list[str]:
     planned = f"/{summary.planned_rounds}" if summary.planned_rounds else ""
-    facts = [f"round {summary.rounds}{planned}"]
+    unit = unit_of(summary)
+    facts = [f"{unit} {summary.rounds}{planned}"]
     if pace >= 1:
-        facts.append(f"{format_number(pace)} rounds/s")
+        facts.append(f"{format_number(pace)} {unit}s/s")
     elif pace:
-        facts.append(f"{format_duration(1 / pace)} a round")
+        facts.append(f"{format_duration(1 / pace)} a {unit}")
+    if tally.takes_local_steps(summary):
+        facts.append(f"round {tally.rounds_played(summary)}")
     return facts
+
+
+def describe_pace(summary: Summary) -> list[str]:
+    """The length of a round, where local steps set it."""
+    if not (summary.pace_reason or tally.takes_local_steps(summary)):
+        return []
+    steps = f"{summary.local_steps:,} local step{'s' * (summary.local_steps > 1)} a round"
+    return [printable(f"{steps}: {summary.pace_reason}" if summary.pace_reason else steps)]
+
+
+def describe_absence(worker: WorkerSummary, summary: Summary) -> str:
+    stretches = format_rounds(worker.missing_rounds)
+    return f"The data of {worker.name} was missing in {unit_of(summary)}s {stretches}."
 
 
 def describe_quality(summary: Summary) -> list[str]:
@@ -148,7 +176,7 @@ def _closing_row(worker: WorkerSummary, summary: Summary) -> list[str | Text]:
     if worker.model_sha256 is None:
         replica = "unknown"
     elif worker.round != summary.rounds:
-        replica = f"round {worker.round}"
+        replica = f"{unit_of(summary)} {worker.round}"
     else:
         replica = Text("differs", "bold red") if _differs(worker, summary) else "equal"
     loss = worker.metrics.get("loss")

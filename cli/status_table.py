@@ -9,11 +9,12 @@ from ef21.cli import progress
 from ef21.cli.runs import StoredSummary
 from ef21.cli.terminal import build_table
 from ef21.cli.units import format_bytes, format_duration, format_number, prefix_for
+from ef21.common import tally
 from ef21.common.names import listing, natural_order, printable
 from ef21.common.summary import Summary, WorkerSummary
 
 _STYLES = {"joining": "cyan", "away": "yellow", "gone": "red", "left": "dim"}
-_LINES_AROUND_ROWS = 12
+_LINES_AROUND_ROWS = 14
 
 
 class Reading(NamedTuple):
@@ -26,7 +27,7 @@ class Pace(NamedTuple):
     """A worker's means over some of its rounds."""
 
     seconds: tuple[float, float, float]
-    """In compute, compression and waiting, for one round."""
+    """In compute, compression and waiting, for one step."""
     held_up: float
     """The share of the run's rounds in which its update came last."""
 
@@ -38,17 +39,21 @@ class _Activity(NamedTuple):
 
 
 def pace_of(
-    worker: WorkerSummary, rounds: int, before: WorkerSummary | None = None, rounds_before: int = 0
+    worker: WorkerSummary,
+    summary: Summary,
+    before: WorkerSummary | None = None,
+    earlier: Summary | None = None,
 ) -> Pace | None:
     """Since `before`, or over the whole run. None if it took part in no round that was timed."""
-    before = before or WorkerSummary(name=worker.name)
-    own = _own_rounds(worker, rounds) - _own_rounds(before, rounds_before)
+    before, earlier = before or WorkerSummary(name=worker.name), earlier or Summary()
+    own = tally.steps_contributed(worker, summary) - tally.steps_contributed(before, earlier)
+    rounds = tally.rounds_played(summary) - tally.rounds_played(earlier)
     compute = worker.compute_seconds - before.compute_seconds
     compress = worker.compress_seconds - before.compress_seconds
     waiting = worker.waiting_seconds - before.waiting_seconds
-    if own <= 0 or rounds <= rounds_before or min(compute, compress, waiting) < 0:
+    if own <= 0 or rounds <= 0 or min(compute, compress, waiting) < 0:
         return None
-    held_up = (worker.rounds_held_up - before.rounds_held_up) / (rounds - rounds_before)
+    held_up = (worker.rounds_held_up - before.rounds_held_up) / rounds
     seconds = (compute / own, compress / own, waiting / own)
     return Pace(seconds, held_up) if any(seconds) else None
 
@@ -89,11 +94,6 @@ def _need_of_attention(activity: _Activity) -> tuple[bool, float]:
     return activity.worker.status != "training", activity.pace.held_up if activity.pace else 0
 
 
-def _own_rounds(worker: WorkerSummary, rounds: int) -> int:
-    missing = sum(last - first + 1 for first, last in worker.missing_rounds)
-    return rounds - missing - worker.rounds_sat_out
-
-
 def _measure(summary: StoredSummary, earlier: Summary | None, with_means: bool) -> list[_Activity]:
     known = {worker.name: worker for worker in earlier.workers} if earlier else {}
     activities = []
@@ -103,13 +103,13 @@ def _measure(summary: StoredSummary, earlier: Summary | None, with_means: bool) 
             per_byte = 8 / (summary.time - earlier.time)
             (up, down), (was_up, was_down) = worker.wire_bytes, before.wire_bytes
             rates = (max(0, up - was_up) * per_byte, max(0, down - was_down) * per_byte)
-            pace = pace_of(worker, summary.rounds, before, earlier.rounds)
+            pace = pace_of(worker, summary, before, earlier)
         elif with_means and summary.seconds and not summary.simulated:
             # The set-up's bytes crossed before these seconds, so they would inflate the rate.
             per_byte = 8 / summary.seconds
             rates = (worker.payload_bytes_up * per_byte, worker.payload_bytes_down * per_byte)
         if earlier is None or earlier.rounds == summary.rounds:
-            pace = pace_of(worker, summary.rounds)
+            pace = pace_of(worker, summary)
         activities.append(_Activity(worker, rates, pace))
     return activities
 
@@ -132,13 +132,14 @@ def _heading(title: str, summary: StoredSummary, earlier: Summary | None) -> lis
         facts.append(f"{here} of {summary.planned_workers} workers are here")
     if summary.rounds or summary.status != "waiting":
         stalled = earlier is not None and earlier.rounds == summary.rounds
-        pace = 0.0 if stalled else progress.rounds_per_second(summary, earlier)
+        pace = 0.0 if stalled else progress.steps_per_second(summary, earlier)
         facts += progress.describe_round(summary, pace)
         facts.append(f"{format_duration(summary.seconds)} in all")
     lines = [Text.assemble((printable(title), "bold"), "  ", "  ".join(facts))]
     if summary.rounds:
         described = (progress.describe_quality(summary), progress.describe_traffic(summary))
         lines += [Text("  ".join(line)) for line in described if line]
+        lines += map(Text, progress.describe_pace(summary))
     return lines
 
 
@@ -147,7 +148,8 @@ def _notes(reading: Reading, activities: list[_Activity], earlier: Summary | Non
     paced = [(pace.held_up, worker.name) for worker, _, pace in activities if pace]
     if earlier and earlier.rounds == summary.rounds and summary.waiting_for:
         names = listing(summary.waiting_for)
-        notes.append(Text(f"Round {summary.rounds + 1} is waiting for {names}.", "yellow"))
+        number = tally.rounds_played(summary) + 1
+        notes.append(Text(f"Round {number} is waiting for {names}.", "yellow"))
     elif len(paced) > 1:
         share, name = max(paced)
         # By chance alone, each of n equal workers is last in one round of n.
@@ -157,10 +159,13 @@ def _notes(reading: Reading, activities: list[_Activity], earlier: Summary | Non
             notes.append(Text(sentence, "yellow"))
         else:
             notes.append(Text("No one worker sets the pace."))
+    if advice := tally.advice(summary):
+        notes.append(Text(advice, "yellow"))
     if earlier is None and any(activity.bits_per_second for activity in activities):
         notes.append(Text("Rates are means of the payload over the whole run.", "dim"))
     if paced:
-        legend = "Times are per round. Last: the share of rounds in which its update came last."
+        unit = progress.unit_of(summary)
+        legend = f"Times are per {unit}. Last: the share of rounds in which its update came last."
         notes.append(Text(legend, "dim"))
     alarms = (summary.message, reading.alarm)
     return notes + [Text(printable(alarm), "bold red") for alarm in alarms if alarm]

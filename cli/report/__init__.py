@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ef21.cli.report import page, tables
+from ef21.cli.report.forecast import Line, forecast
 from ef21.cli.report.run import Run, labels_for
 from ef21.cli.runs import find_run
 from ef21.cli.terminal import build_table, plain_console
@@ -14,7 +15,7 @@ MAX_RUNS = 16
 _MOST_ROWS = 32
 
 
-def write_report(paths: list[Path], out: Path | None) -> None:
+def write_report(paths: list[Path], out: Path | None, line: Line | None = None) -> None:
     folders = list({folder.path.resolve(): folder for folder in map(find_run, paths)}.values())
     if len(folders) > MAX_RUNS:
         raise InputError(f"a report compares at most {MAX_RUNS} runs, not {len(folders)}")
@@ -24,6 +25,7 @@ def write_report(paths: list[Path], out: Path | None) -> None:
         raise InputError(f"--out names the page, as in report.html, and not {out}")
     labels = labels_for([folder.path for folder in folders])
     runs = [Run.read(folder, label) for folder, label in zip(folders, labels, strict=True)]
+    forecasts = {run.label: forecast(run, line) for run in runs} if line else {}
 
     console = plain_console()
     console.print(build_table(console, *tables.overview(runs)))
@@ -36,8 +38,12 @@ def write_report(paths: list[Path], out: Path | None) -> None:
     for run in runs:
         for note in run.notes:
             console.print(printable(f"{run.label}: {note}"), style="yellow", soft_wrap=True)
+    for label, it in forecasts.items():
+        console.print(f"\nForecast for {label}, at {line}:", style="bold", soft_wrap=True)
+        console.print(build_table(console, *it.table))
+        console.print("\n".join(it.advice), soft_wrap=True)
 
-    html = page.render(runs)
+    html = page.render(runs, forecasts)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, html, durable=False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ef21.cli.report import charts, tables
 from ef21.cli.report.charts import Axis, Chart, Series, plot
+from ef21.cli.report.forecast import Forecast
 from ef21.cli.report.run import Run
 from ef21.cli.report.traffic import USES, Floats
 from ef21.cli.units import format_bytes, format_rate, format_saving
@@ -35,7 +36,7 @@ class Saving(NamedTuple):
     bars: list[Share]
 
 
-def render(runs: list[Run]) -> str:
+def render(runs: list[Run], forecasts: dict[str, Forecast]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -44,6 +45,8 @@ def render(runs: list[Run]) -> str:
     return template.render(
         frame=charts,
         runs=runs,
+        unit=_unit(runs),
+        forecasts=forecasts,
         overview=tables.overview(runs, narrow=False),
         progress=[chart for chart in _progress_charts(runs) if chart],
         savings=_savings(runs),
@@ -51,6 +54,11 @@ def render(runs: list[Run]) -> str:
         bandwidth={r.label: [c for way in (0, 1) if (c := _bandwidth(r, way))] for r in runs},
         workers={run.label: tables.workers(run, brief=False) for run in runs},
     )
+
+
+def _unit(runs: list[Run]) -> str:
+    """What the logs' `round` counts."""
+    return "step" if any(run.takes_local_steps for run in runs) else "round"
 
 
 def _style(index: int) -> str:
@@ -91,14 +99,16 @@ def _metric_chart(runs: list[Run], name: str, against: str) -> Chart | None:
     elif against == "bytes":
         across = Axis("all bytes so far, up and down", format_bytes, logarithmic=unlike)
     else:
-        across = Axis("round", "{:,.10g}".format)
+        across = Axis(_unit(runs), "{:,.10g}".format)
     values = np.concatenate([one.y for one in series])
     if name.endswith("accuracy") and 0 <= values.min() <= values.max() <= 1:
         upward = Axis(format=lambda share: f"{100 * share:.4g}%", from_zero=False)
     else:
         logarithmic = 0 < _LOGARITHMIC_SPAN * values.min() < values.max()
         upward = Axis(logarithmic=logarithmic, from_zero=False)
-    return plot(f"{'Loss' if name == 'loss' else name} against {against}", series, across, upward)
+    along_name = f"{_unit(runs)}s" if against == "rounds" else against
+    title = f"{'Loss' if name == 'loss' else name} against {along_name}"
+    return plot(title, series, across, upward)
 
 
 def _from_round_zero(rounds: Floats, along: Floats) -> tuple[Floats, Floats]:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ef21.cli.progress import describe_absence, describe_pace
 from ef21.cli.report.logs import Codes, Column, read_columns
 from ef21.cli.report.traffic import Floats, Traffic, read_traffic
 from ef21.cli.runs import StoredSummary, read_summary
-from ef21.cli.units import format_bytes, format_rounds
+from ef21.cli.units import format_bytes
+from ef21.common import tally
 from ef21.common.names import POOLED, printable
 from ef21.common.storage.run_folder import RunFolder
 from ef21.common.storage.tables import from_cell
@@ -44,6 +46,13 @@ class Run:
     def timed(self) -> bool:
         """Whether its clock tells of real links."""
         return not (self.summary and self.summary.simulated)
+
+    @property
+    def takes_local_steps(self) -> bool:
+        if self.summary is not None:
+            return tally.takes_local_steps(self.summary)
+        strides = np.diff(self.traffic.rounds[self.traffic.rounds > 0])
+        return bool(len(strides) and np.median(strides) > 1)
 
     @property
     def notes(self) -> list[str]:
@@ -86,12 +95,12 @@ def _summary_notes(summary: StoredSummary, logged_bytes: int) -> list[str]:
             total = format_bytes(logged_bytes)
             notes.append(f"The {total} are those of the first {len(summary.workers):,} workers.")
     absent = [worker for worker in summary.workers if worker.missing_rounds]
-    for worker in absent[:_MOST_ABSENCES]:
-        rounds = format_rounds(worker.missing_rounds)
-        notes.append(f"The data of {worker.name} was missing in rounds {rounds}.")
+    notes += (describe_absence(worker, summary) for worker in absent[:_MOST_ABSENCES])
     if len(absent) > _MOST_ABSENCES:
         notes.append(f"{len(absent) - _MOST_ABSENCES} more workers missed rounds.")
-    return notes
+    if summary.pace_reason:
+        notes += describe_pace(summary)
+    return [*notes, advice] if (advice := tally.advice(summary)) else notes
 
 
 def _read_curves(path: Path, *, growing: bool) -> dict[str, Curve]:

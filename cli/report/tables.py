@@ -13,12 +13,14 @@ from ef21.cli.units import (
     format_number,
     format_rate,
 )
+from ef21.common import tally
 from ef21.common.limits import MAX_WORKERS
 from ef21.common.names import natural_order
 from ef21.common.summary import WorkerSummary
 
 _OVERVIEW = (
-    *("status", "method", "uplink", "downlink", "workers", "parameters", "rounds", "time"),
+    *("status", "method", "uplink", "downlink", "workers", "parameters"),
+    *("steps", "rounds", "local steps", "time"),
     *("loss", "test accuracy", "bytes up", "bytes down", "dense would be", "saving"),
 )
 _BRIEF = ("worker", "uplink", "up", "down", "mean up", "mean down", "last")
@@ -40,6 +42,7 @@ def overview(runs: list[Run], *, narrow: bool = True) -> Table:
     facts = [_facts(run) for run in runs]
     if narrow and len(runs) > _RUNS_ACROSS:
         names = ["rounds", "time", "loss", "test accuracy", "bytes up", "bytes down", "saving"]
+        names = ["steps"] * any("steps" in known for known in facts) + names
         rows = [
             [run.label, *(known.get(name, "") for name in names)]
             for run, known in zip(runs, facts, strict=True)
@@ -65,8 +68,12 @@ def _facts(run: Run) -> dict[str, str]:
     up, down = map(format_bytes, traffic.totals)
     facts = {"bytes up": up, "bytes down": down}
     if summary is None:
-        rounds, seconds = int(traffic.rounds[-1]), float(traffic.seconds[-1])
-        return facts | {"rounds": f"{rounds:,}", "time": format_duration(seconds)}
+        # A worker's ledger numbers its rounds by their steps, and lacks those before it joined.
+        unit = "steps" if run.takes_local_steps else "rounds"
+        done, seconds = int(traffic.rounds[-1]), float(traffic.seconds[-1])
+        return facts | {unit: f"{done:,}", "time": format_duration(seconds)}
+    if run.takes_local_steps:
+        facts |= {"steps": f"{summary.rounds:,}", "local steps": f"{summary.local_steps:,}"}
     uplinks = Counter(worker.uplink for worker in summary.workers if worker.uplink)
     dense = sum(worker.dense_bytes for worker in summary.workers)
     return facts | {
@@ -76,7 +83,7 @@ def _facts(run: Run) -> dict[str, str]:
         "downlink": summary.downlink,
         "workers": f"{summary.planned_workers if summary.simulated else len(summary.workers):,}",
         "parameters": f"{summary.parameters:,}" if summary.parameters else "",
-        "rounds": f"{summary.rounds:,}",
+        "rounds": f"{tally.rounds_played(summary):,}",
         "time": format_duration(summary.seconds) if run.timed else "",
         "loss": format_metric("loss", summary.loss),
         "test accuracy": format_metric("test_accuracy", summary.test_accuracy),
@@ -98,7 +105,7 @@ def _worker_facts(run: Run, worker: WorkerTraffic, summary: WorkerSummary | None
         "loss": format_metric("loss", summary.metrics.get("loss")),
         "test accuracy": format_metric("test_accuracy", summary.metrics.get("test_accuracy")),
     }
-    if pace := pace_of(summary, run.summary.rounds):
+    if pace := pace_of(summary, run.summary):
         times = (format_number(1000 * seconds) for seconds in pace.seconds)
         facts |= zip(("compute ms", "compress ms", "wait ms"), times, strict=True)
         facts["last"] = f"{pace.held_up:.0%}"

@@ -32,6 +32,8 @@ class WorkerTraffic:
     """Up and down, as in all pairs here."""
     rates: Floats
     """Bytes per second in each interval of `Traffic.edges`, a row for each direction."""
+    round_bytes: tuple[float, float]
+    """Of an update and of a broadcast, over the later half of its rounds."""
 
 
 @dataclass
@@ -90,8 +92,14 @@ def read_traffic(path: Path, *, growing: bool) -> Traffic:
         if cell:
             up, down = (int(rows["bytes"][places].sum()) for places in both)
             rates = [_rates(rows["time"][p], clock[p], rows["bytes"][p], traffic) for p in both]
-            traffic.workers.append(WorkerTraffic(from_cell(cell), (up, down), np.array(rates)))
+            update, answer = (_settled_mean(rows["bytes"][p[is_round[p]]]) for p in both)
+            worker = WorkerTraffic(from_cell(cell), (up, down), np.array(rates), (update, answer))
+            traffic.workers.append(worker)
     return traffic
+
+
+def _settled_mean(counts: NDArray[np.int64]) -> float:
+    return float(counts[len(counts) // 2 :].mean()) if len(counts) else 0.0
 
 
 def _read_rows(

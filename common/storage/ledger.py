@@ -33,7 +33,6 @@ class Totals:
     payload_bytes: int = 0
     message_bytes: int = 0
     socket_bytes: int | None = None
-    rounds: int = 0
     last_round: int = 0
 
     def add(self, entry: Entry, socket_bytes: int | None) -> None:
@@ -42,7 +41,6 @@ class Totals:
         if socket_bytes is not None:
             self.socket_bytes = (self.socket_bytes or 0) + socket_bytes
         if entry.kind == "round":
-            self.rounds += 1
             self.last_round = entry.round
 
 

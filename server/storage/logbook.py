@@ -2,6 +2,7 @@
 
 import time
 
+from ef21.common import tally
 from ef21.common.errors import ProtocolError
 from ef21.common.limits import MAX_METRICS, METRIC_ROUNDS
 from ef21.common.names import POOLED, check_name, printable
@@ -68,7 +69,7 @@ class Logbook:
     def publish_status(self) -> Summary:
         """Write the state of the run as of the last flush, and return it."""
         summary = self._summarize()
-        self._folder.write_status(summary.model_dump())
+        self._folder.write_status(_document(summary))
         return summary
 
     def close(self, end: End) -> Summary:
@@ -87,11 +88,11 @@ class Logbook:
             state, agreement = training.run.state, training.run.charter.agreement
             summary.model_sha256 = state.sha256()
             tensor_files.write_model(self._folder.model, state, agreement)
-        self._folder.write_status(summary.model_dump())
+        self._folder.write_status(_document(summary))
         if training is not None:
             # The summary vouches for all the rest, so it reaches the disk last.
             sync(self._folder.path)
-            self._folder.write_summary(summary.model_dump())
+            self._folder.write_summary(_document(summary))
         elif end.status == "failed":
             # They may be why it could not begin.
             self._folder.choices.unlink(missing_ok=True)
@@ -125,6 +126,11 @@ class Logbook:
                 down.message_bytes,
             )
             worker.socket_bytes_up, worker.socket_bytes_down = up.socket_bytes, down.socket_bytes
-            worker.dense_bytes = 4 * summary.parameters * (up.rounds + down.rounds)
+            steps = tally.steps_contributed(worker, summary), tally.steps_as_member(worker, summary)
+            worker.dense_bytes = 4 * summary.parameters * sum(steps)
             worker.metrics = dict(self._metrics.latest[worker.name])
         return summary
+
+
+def _document(summary: Summary) -> dict[str, object]:
+    return summary.model_dump() | {"advice": tally.advice(summary)}

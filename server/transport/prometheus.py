@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ef21.common import tally
 from ef21.common.errors import InputError
 from ef21.common.net.address import Address
 from ef21.common.summary import Status, Summary, WorkerSummary
@@ -96,11 +97,13 @@ def _of_run(summary: Summary) -> Iterator[Metric]:
         status.add_metric([name], name == summary.status)
     yield status
     yield GaugeMetricFamily("ef21_updated_timestamp_seconds", "The last update.", summary.time)
-    yield CounterMetricFamily("ef21_rounds", "Rounds completed.", summary.rounds)
+    yield CounterMetricFamily("ef21_rounds", "Rounds completed.", tally.rounds_played(summary))
+    yield CounterMetricFamily("ef21_steps", "Steps completed.", summary.rounds)
+    yield GaugeMetricFamily("ef21_local_steps", "The steps in a round.", summary.local_steps)
     yield CounterMetricFamily("ef21_training_seconds", "Time spent in rounds.", summary.seconds)
     yield GaugeMetricFamily("ef21_parameters", "Weights that are trained.", summary.parameters)
     if summary.planned_rounds is not None:
-        yield GaugeMetricFamily("ef21_planned_rounds", "The job's rounds.", summary.planned_rounds)
+        yield GaugeMetricFamily("ef21_planned_rounds", "The job's steps.", summary.planned_rounds)
     pooled = GaugeMetricFamily("ef21_metric", "The last pooled value.", labels=["name"])
     for name, value in summary.metrics.items():
         if value is not None:
