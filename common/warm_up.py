@@ -25,7 +25,8 @@ def load_kernels(job: Job) -> None:
     kernels.norms(gradient)
     # A user's own compressor may rely on its model, and a master does not have it.
     uplink = job.method.uplink if compressors.is_built_in(job.method.uplink) else "dense"
-    outbox = Outbox(compressors.create(uplink, layout, value_bits=job.method.value_bits))
+    bits, adaptive = job.method.value_bits, job.step.adaptive
+    outbox = Outbox(compressors.create(uplink, layout, value_bits=bits, adaptive_step=adaptive))
     outbox.measure = True
     outbox.send(Residual(torch.zeros_like(x), torch.zeros_like(x), gradient, 0.1))
     replica = Replica(layout, job.step, x)

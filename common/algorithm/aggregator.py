@@ -50,9 +50,13 @@ class Aggregator:
         if not self._cumulative:
             self.aggregate.zero_()
         sizes = []
-        for weight, payload in terms:
-            kernels.add(self.aggregate, payload, weight)
-            sizes.append(packed_size(payload))
+
+        def measured() -> Terms:
+            for weight, payload in terms:
+                sizes.append(packed_size(payload))
+                yield weight, payload
+
+        kernels.add_terms(self.aggregate, measured())
         return fmean(sizes)
 
     def answer(self, terms: Terms, estimate: Tensor, update_bytes: float | None = None) -> Change:

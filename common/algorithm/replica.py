@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ef21.common import kernels
+from ef21.common.kernels.backend import Adaptive, Advance, Descent, Move
 from ef21.common.layout import Layout
 from ef21.common.payload import Payload
 from ef21.common.settings.job import StepSettings
@@ -98,60 +99,45 @@ class Replica:
         if step is None:
             _changed(self._estimate, change)
             return
-        match self.settings.rule:
+        advance = Advance(change.from_zero, change.terms, self._moves(step), self.settings.fade)
+        kernels.advance(self._x, self._estimate, self._more.get("second_moment"), advance)
+
+    def _moves(self, step: Step) -> list[Move]:
+        settings, spans = self.settings, self._spans(step)
+        match settings.rule:
             case "nesterov":
-                self._nesterov(change, step)
+                # Along η·s + (1−η)·ĝ, which is (2−η)·ĝ less what remains of the ĝ before.
+                ahead, remains = 2 - step.eta, self._remains(step)
+                return [
+                    Descent(at, rate * ahead, keep, -rate * remains) for at, rate, keep in spans
+                ]
             case "adam":
-                self._adam(change, step)
+                return list(self._adam(step))
             case "adamw":
-                self._adamw(change, step)
+                scalars = settings.beta, step.correction, settings.epsilon
+                return [Adaptive(*span, *scalars) for span in spans]
             case _:
-                _changed(self._estimate, change)
-                for at, rate, keep in self._spans(step):
-                    kernels.descend(self._x[at], self._estimate[at], rate, keep)
-        fade(self._estimate, self.settings)
+                return [Descent(*span) for span in spans]
 
-    def _nesterov(self, change: Change, step: Step) -> None:
-        """Along η·s + (1−η)·ĝ, which is (2−η)·ĝ less what remains of the ĝ before."""
-        x, estimate, remains = self._x, self._estimate, self._remains(step)
-        for at, rate, keep in self._spans(step):
-            kernels.descend(x[at], estimate[at], -rate * remains, keep)
-        _changed(estimate, change)
-        for at, rate, _ in self._spans(step):
-            kernels.descend(x[at], estimate[at], rate * (2 - step.eta), 1.0)
-
-    def _adam(self, change: Change, step: Step) -> None:
+    def _adam(self, step: Step) -> Iterator[Adaptive]:
         """torch's Adam, with ĝ as its first moment, and s = (ĝ − what remains of the last) / η."""
-        gradient, counts = self._estimate.clone(), self._more["step_counts"]
-        _changed(self._estimate, change)
-        kernels.descend(gradient, self._estimate, -1 / step.eta, -self._remains(step) / step.eta)
-        counts += 1
-        counts[list(step.idle)] -= 1
-        idle, beta = set(step.idle), as_sent(self.settings.beta)
+        stored, settings, idle = self._more["step_counts"], self.settings, set(step.idle)
+        counts = [int(count) + (index not in idle) for index, count in enumerate(stored.tolist())]
+        stored.copy_(stored.new_tensor(counts))
+        mix = -self._remains(step) / step.eta, -1 / step.eta
         kinds = [
-            None if index in idle else (slot.group, int(count))
-            for index, (slot, count) in enumerate(
-                zip(self.layout.slots, counts.tolist(), strict=True)
-            )
+            None if index in idle else (slot.group, counts[index])
+            for index, slot in enumerate(self.layout.slots)
         ]
         for kind, at in self.layout.runs(kinds):
             if kind is not None:
                 group, count = kind
-                rate = step.rates[group] / (1 - _power(1 - step.eta, count))
-                correction = 1 / (1 - _power(beta, count))
-                self._rescale(at, gradient, rate, step.keeps[group], correction)
-
-    def _adamw(self, change: Change, step: Step) -> None:
-        """Its second moment is that of ĝ itself."""
-        _changed(self._estimate, change)
-        for at, rate, keep in self._spans(step):
-            self._rescale(at, self._estimate, rate, keep, step.correction)
-
-    def _rescale(
-        self, at: slice, gradient: Tensor, rate: float, keep: float, correction: float
-    ) -> None:
-        vectors = self._x[at], self._estimate[at], gradient[at], self._more["second_moment"][at]
-        kernels.adam(*vectors, rate, keep, self.settings.beta, correction, self.settings.epsilon)
+                rate, keep = (
+                    step.rates[group] / (1 - _power(1 - step.eta, count)),
+                    step.keeps[group],
+                )
+                correction = 1 / (1 - _power(as_sent(settings.beta), count))
+                yield Adaptive(at, rate, keep, settings.beta, correction, settings.epsilon, mix)
 
     def _remains(self, step: Step) -> float:
         """The weight that ĝ as it stands, faded, would have in the next ĝ without compression."""
@@ -160,7 +146,7 @@ class Replica:
     def _spans(self, step: Step) -> Iterator[tuple[slice, float, float]]:
         """Each stretch of x, with its rate and its keep."""
         for group, at in self.layout.group_runs(step.idle):
-            yield (at, 0.0, 1.0) if group is None else (at, step.rates[group], step.keeps[group])
+            yield ((at, 0.0, 1.0) if group is None else (at, step.rates[group], step.keeps[group]))
 
 
 class PatientReplica(Replica):

@@ -2,11 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ef21.common import kernels
@@ -15,8 +14,10 @@ from ef21.common.compressors.base import Compressor, Residual, Setup
 from ef21.common.compressors.blockwise import BLOCK
 from ef21.common.compressors.budget import shared_out
 from ef21.common.errors import InputError
+from ef21.common.kernels import threads
 from ef21.common.kernels.backend import Backend, Matrix, Span
 from ef21.common.kernels.loops import factors
+from ef21.common.kernels.loops.jit import Floats
 from ef21.common.layout import Slot
 from ef21.common.payload import MAX_RANK, Factors, Part, Payload, Values
 
@@ -34,9 +35,19 @@ def useful_rank(slot: Slot) -> int:
     return min(slot.size // (2 * sum(matrix_shape(slot))), MAX_RANK)
 
 
-def _orthonormalize(each: Iterable[NDArray[np.float32]]) -> None:
-    if not all(map(factors.orthonormalize, each)):
+def _square(factor: Floats) -> factors.Square:
+    return np.empty((len(factor), len(factor)))
+
+
+def _orthonormalize(factor: Floats) -> None:
+    if not factors.orthonormalize(factor, _square(factor)):
         toolkit.diverged()
+
+
+def _aim_left(matrix: Matrix) -> None:
+    """Faint rows, as most of a large table's are, hardly turn the right factor, so go unread."""
+    _orthonormalize(matrix.left)
+    factors.drop_faint(matrix.left, np.empty(matrix.left.shape[1], np.float32))
 
 
 def _finite(step: float) -> float:
@@ -61,7 +72,8 @@ class Factorizer(Compressor):
             slot = setup.layout.slots[index]
             if rank:
                 left, right = (np.zeros((rank, side), np.float32) for side in matrix_shape(slot))
-                self._matrices.append(Matrix(Span(slot.offset, slot.end, index), left, right))
+                span = Span(slot.offset, slot.end, index)
+                self._matrices.append(Matrix(span, left, right, coarse=self.value_bits == 4))
             else:
                 self._dense += [
                     Span(start, min(start + BLOCK, slot.end), index, start - slot.offset)
@@ -69,7 +81,6 @@ class Factorizer(Compressor):
                 ]
         self._cut: list[Matrix] = []
         self._cut_for: tuple[list[int], float] | None = None
-        self._gram = np.empty((max(ranks.values(), default=0),) * 2)
         self._noise_seed = int(np.random.default_rng(setup.seed % (1 << 63)).integers(1 << 32))
 
     def compress(self, residual: Residual) -> Payload:
@@ -83,20 +94,21 @@ class Factorizer(Compressor):
         return tuple(parts)
 
     def _factorize(self, residual: Residual, backend: Backend) -> list[Part]:
-        matrices = self._in_use()
+        matrices, each = self._in_use(), partial(threads.each, work=self.layout.size)
         for matrix in matrices:
             self._noise_seed = (self._noise_seed + _SEED_STRIDE) % (1 << 32)
             factors.refresh(matrix.right, self._noise_seed)
         backend.multiply(residual, matrices)
         residual.gradient = None
         for _ in range(self._power_steps - 1):
-            _orthonormalize(matrix.left for matrix in matrices)
+            each(_aim_left, matrices)
             backend.multiply_transposed(residual, matrices)
-            _orthonormalize(matrix.right for matrix in matrices)
+            each(_orthonormalize, [matrix.right for matrix in matrices])
             backend.multiply(residual, matrices)
-        lefts = list(map(self._quantize_left, matrices))
+        lefts = each(self._quantize_left, matrices)
         backend.multiply_transposed(residual, matrices)
-        return [part for parts in map(self._quantize_right, matrices, lefts) for part in parts]
+        payloads = each(self._quantize_right, list(zip(matrices, lefts, strict=True)))
+        return [part for payload in payloads for part in payload]
 
     def _ranks(self) -> list[int]:
         """How many of each matrix's directions to send, before `share` applies."""
@@ -106,20 +118,22 @@ class Factorizer(Compressor):
         if (wanted := (self._ranks(), self.share)) != self._cut_for:
             ranks = (shared_out(rank, self.share) for rank in wanted[0])
             pairs = zip(self._matrices, ranks, strict=True)
-            self._cut = [Matrix(m.span, m.left[:rank], m.right[:rank]) for m, rank in pairs]
+            self._cut = [m._replace(left=m.left[:rank], right=m.right[:rank]) for m, rank in pairs]
             self._cut_for = wanted
         return self._cut
 
     def _quantize_left(self, matrix: Matrix) -> Values:
         """The left factor's step, and its codes with room for the right one's."""
-        _, left, right = matrix
+        _, left, right, _ = matrix
         codes = np.empty(left.size + right.size, np.float32 if self.value_bits == 32 else np.int16)
-        return Values(codes, _finite(factors.quantize_left(left, self.value_bits, codes)))
+        return Values(
+            codes, _finite(factors.quantize_left(left, _square(left), self.value_bits, codes))
+        )
 
-    def _quantize_right(self, matrix: Matrix, begun: Values) -> Payload:
-        span, left, right = matrix
+    def _quantize_right(self, pair: tuple[Matrix, Values]) -> Payload:
+        (span, left, right, _), begun = pair
         step = _finite(
-            factors.quantize_right(left, right, self._gram, self.value_bits, begun.codes)
+            factors.quantize_right(left, right, _square(left), self.value_bits, begun.codes)
         )
         values = Values(begun.codes, float(np.float32(begun.scale * step)))
         return (Factors(span.start, left.shape[1], right.shape[1], values),) if values.scale else ()

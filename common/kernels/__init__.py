@@ -1,7 +1,8 @@
 """Arithmetic on flat float32 vectors, on whichever device holds them.
 
-`add`, `descend`, `adam`, `blend` and `fade` give the same bits on every CPU and GPU. Their scalars
-are rounded to float32 first, and each operation is then correctly rounded, in the order written.
+`add`, `advance`, `descend`, `adam`, `blend` and `fade` give the same bits on every CPU and GPU, at
+any number of threads. Their scalars are rounded to float32 first, and each operation is then
+correctly rounded, in the order written.
 """
 
 import math
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ef21.common.errors import InputError
-from ef21.common.kernels.backend import Backend, Residual
+from ef21.common.kernels.backend import Advance, Backend, Residual
 from ef21.common.kernels.cpu import Cpu
 from ef21.common.kernels.portable import Portable
 from ef21.common.kernels.self_check import proven
@@ -55,6 +56,11 @@ def add(vector: Tensor, payload: Payload, weight: float = 1.0) -> None:
 def add_terms(vector: Tensor, terms: Terms) -> None:
     """`add` for each in turn."""
     backend_for(vector).add(vector, terms)
+
+
+def advance(x: Tensor, estimate: Tensor, second_moment: Tensor | None, change: Advance) -> None:
+    """Add a broadcast to the estimate, move x, and fade the estimate."""
+    backend_for(x).advance(x, estimate, second_moment, change)
 
 
 def descend(x: Tensor, direction: Tensor, rate: float, keep: float) -> None:

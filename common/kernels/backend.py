@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +74,8 @@ class Matrix(NamedTuple):
     """rank × rows."""
     right: NDArray[np.float32]
     """rank × columns."""
+    coarse: bool = False
+    """The factors will be rounded so coarsely that a product's operands may be bfloat16."""
 
 
 class Selection(NamedTuple):
@@ -83,8 +85,72 @@ class Selection(NamedTuple):
     """The bits of the k-th largest magnitude, or 0 if fewer were found."""
 
 
+class Descent(NamedTuple):
+    """x = keep·x − rate·ĝ. With `back`, x = (keep·x − back·before) − rate·ĝ."""
+
+    at: slice
+    rate: float
+    keep: float
+    back: float | None = None
+
+
+class Adaptive(NamedTuple):
+    """`kernels.adam`, whose gradient is ĝ or, with a `mix` (a, b), a·before − b·ĝ."""
+
+    at: slice
+    rate: float
+    keep: float
+    beta: float
+    correction: float
+    epsilon: float
+    mix: tuple[float, float] | None = None
+
+
+Move: TypeAlias = Descent | Adaptive
+"""How a stretch of x steps. `before` is ĝ as it was before the broadcast."""
+
+
+class Advance(NamedTuple):
+    """What one broadcast does to a replica, in this order."""
+
+    from_zero: bool
+    terms: Terms
+    moves: Sequence[Move]
+    """In order, and apart."""
+    fade: float
+
+
+def needs_before(move: Move) -> bool:
+    return (move.back if isinstance(move, Descent) else move.mix) is not None
+
+
 class Backend(ABC):
     """Methods that read a residual also perform its momentum update, on the entries they read."""
+
+    def advance(
+        self, x: Tensor, estimate: Tensor, second_moment: Tensor | None, advance: Advance
+    ) -> None:
+        """Plainly, with a pass for each operation."""
+        before = estimate.clone() if any(map(needs_before, advance.moves)) else estimate
+        if advance.from_zero:
+            estimate.zero_()
+        self.add(estimate, advance.terms)
+        for move in advance.moves:
+            own, slope = x[move.at], estimate[move.at]
+            if isinstance(move, Adaptive):
+                assert second_moment is not None
+                gradient = slope
+                if move.mix:
+                    gradient = before[move.at]
+                    self.descend(gradient, slope, move.mix[1], move.mix[0])
+                self.adam(own, slope, gradient, second_moment[move.at], *move[1:-1])
+            elif move.back is None:
+                self.descend(own, slope, move.rate, move.keep)
+            else:
+                self.descend(own, before[move.at], move.back, move.keep)
+                self.descend(own, slope, move.rate, 1.0)
+        if advance.fade:
+            self.fade(estimate, advance.fade)
 
     @abstractmethod
     def add(self, vector: Tensor, terms: Terms) -> None: ...

@@ -23,6 +23,28 @@ def _average(old: Scalar, new: Scalar, keep: Scalar, take: Scalar) -> Scalar:
     return np.float32(0) if abs(mixed) < np.float32(NEGLIGIBLE) else mixed
 
 
+@inlined
+def _flushed_root(slope: Scalar) -> Scalar:
+    return np.float32(0) if abs(slope) < np.float32(NEGLIGIBLE_ROOT) else slope
+
+
+@inlined
+def _faded(value: Scalar, share: float) -> Scalar:
+    return _average(value, np.float32(0), np.float32(1) - np.float32(share), np.float32(0))
+
+
+@inlined
+def copy(source: AnyCodes, line: Floats) -> None:
+    for j in range(len(source)):
+        line[j] = source[j]
+
+
+@inlined
+def clear(line: Floats) -> None:
+    for j in range(len(line)):
+        line[j] = 0
+
+
 @exact
 def blend_rows(
     target: Floats,
@@ -43,14 +65,14 @@ def blend_rows(
 
 @exact
 def fade(vector: Floats, share: float) -> None:
-    entries, zero = flat(vector), np.float32(0)
+    entries = flat(vector)
     for j in range(len(entries)):
-        entries[j] = _average(entries[j], zero, np.float32(1) - np.float32(share), zero)
+        entries[j] = _faded(entries[j], share)
 
 
-@exact
+@inlined
 def advance(
-    out: Floats, target: Floats, estimate: Floats, gradient: Floats, eta: float, start: int
+    out: Floats, target: Floats, estimate: Floats, gradient: Floats, eta: float, start: Scalar
 ) -> None:
     """Update the momentum, and fill `out` with target − estimate from `start` on."""
     target, estimate, gradient = target[start:], estimate[start:], gradient[start:]
@@ -62,6 +84,11 @@ def advance(
         if len(gradient):
             value = target[j] = _average(value, gradient[j], keep, take)
         out[j] = value - estimate[j] if len(estimate) else value
+
+
+@exact
+def evaluate(out: Floats, target: Floats, estimate: Floats, gradient: Floats, eta: float) -> None:
+    advance(out, target, estimate, gradient, eta, np.int64(0))
 
 
 @exact
@@ -128,8 +155,7 @@ def adam(
 ) -> None:
     take = np.float32(1) - np.float32(beta)
     for j in range(len(x)):
-        slope = np.float32(0) if abs(estimate[j]) < np.float32(NEGLIGIBLE_ROOT) else estimate[j]
-        own = np.float32(0) if abs(gradient[j]) < np.float32(NEGLIGIBLE_ROOT) else gradient[j]
+        slope, own = _flushed_root(estimate[j]), _flushed_root(gradient[j])
         moment = _average(second_moment[j], own * own, np.float32(beta), take)
         second_moment[j] = moment
         spread = np.sqrt(moment * np.float32(correction)) + np.float32(epsilon)

@@ -1,16 +1,16 @@
-"""Products of a matrix with thin factors, and the small algebra between them.
+"""The small algebra between products: orthonormalizing, fitting and quantizing factors.
 
-A factor holds one direction a row: `left` is rank × rows and `right` is rank × columns. `room`
-is scratch space, from the function `scratch`.
+A factor holds one direction a row: `left` is rank × rows and `right` is rank × columns.
 """
+
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ef21.common.kernels.loops.elementwise import advance, peak_magnitude
+from ef21.common.kernels.loops.elementwise import clear, peak_magnitude
 from ef21.common.kernels.loops.jit import (
     INFINITE,
-    LINE,
     AnyCodes,
     Floats,
     Scalar,
@@ -18,144 +18,23 @@ from ef21.common.kernels.loops.jit import (
     flat,
     inlined,
     reordered,
-    to_line,
 )
 from ef21.common.kernels.loops.quantizer import dot, quantize
 
-GROUP = 4
-"""Rows or directions handled at once, so that each load serves several products."""
+Square: TypeAlias = NDArray[np.float64]
+"""Scratch space of rank × rank."""
 
-_NEAREST_CACHE = 8192
 _STRIP = 1024
-"""Both count floats."""
+"""The columns of a factor that stay in a cache while all its directions meet."""
 _DEPENDENT = 1e-8
 """A direction that keeps less than this share of its square norm repeats the earlier ones."""
+_UNFIT = 0.01
+"""The same for quantized directions, of which such a one is left out of the fit."""
+_FAINT = 0.01
+"""A row is faint if it holds less than this share of what the mean row does."""
 _DITHER = 0.03
 _TOO_LARGE = INFINITE - (16 << 23)
 """A receiver refuses factors whose product could overflow, so 16 doublings must stay finite."""
-
-
-def scratch(rank: int, columns: int) -> Floats:
-    return np.empty((GROUP + rank) * columns + LINE, np.float32)
-
-
-@reordered
-def multiply(
-    target: Floats,
-    estimate: Floats,
-    gradient: Floats,
-    eta: float,
-    left: Floats,
-    right: Floats,
-    room: Floats,
-) -> None:
-    """Update the momentum, and set left = right·Mᵀ for M = target − estimate."""
-    rows, columns, tile = left.shape[1], right.shape[1], room[to_line(room) :]
-    _copy(flat(right), tile[GROUP * columns :])
-    a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
-    for row in range(0, rows, GROUP):
-        height = min(GROUP, rows - row)
-        advance(tile[: height * columns], target, estimate, gradient, eta, row * columns)
-        for k in range(len(left)):
-            direction = tile[(GROUP + k) * columns :]
-            p = q = r = s = np.float32(0)
-            for j in range(columns):
-                p += a[j] * direction[j]
-                q += b[j] * direction[j]
-                r += c[j] * direction[j]
-                s += d[j] * direction[j]
-            sums = (p, q, r, s)
-            for i in range(height):
-                left[k, row + i] = sums[i]
-
-
-@inlined
-def _copy(source: AnyCodes, line: Floats) -> None:
-    for j in range(len(source)):
-        line[j] = source[j]
-
-
-@inlined
-def _clear(line: Floats) -> None:
-    for j in range(len(line)):
-        line[j] = 0
-
-
-@inlined
-def _four(line: AnyCodes, start: Scalar, stride: Scalar) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    """Every `stride`th entry from `start` on, and zeros past the end."""
-    rest, zero = len(line) - start, np.float32(0)
-    return (
-        np.float32(line[start]),
-        np.float32(line[start + stride]) if rest > stride else zero,
-        np.float32(line[start + 2 * stride]) if rest > 2 * stride else zero,
-        np.float32(line[start + 3 * stride]) if rest > 3 * stride else zero,
-    )
-
-
-@reordered
-def multiply_transposed(
-    target: Floats, estimate: Floats, left: Floats, right: Floats, room: Floats
-) -> None:
-    """Set right = left·M."""
-    rows, columns, tile = left.shape[1], right.shape[1], room[to_line(room) :]
-    _clear(tile[: (GROUP + len(left)) * columns])
-    a, b, c, d = tile, tile[columns:], tile[2 * columns :], tile[3 * columns :]
-    for row in range(0, rows, GROUP):
-        height = min(GROUP, rows - row)
-        advance(tile[: height * columns], target, estimate, tile[:0], 0.0, row * columns)
-        for k in range(len(left)):
-            p, q, r, s = _four(left[k], row, np.int64(1))
-            sums = tile[(GROUP + k) * columns :]
-            for j in range(columns):
-                sums[j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
-    _copy(tile[GROUP * columns :][: right.size], flat(right))
-
-
-@exact
-def add_product(
-    vector: Floats,
-    codes: AnyCodes,
-    rows: int,
-    columns: int,
-    scale: float,
-    weight: float,
-    room: Floats,
-) -> None:
-    """Add weight·scale·leftᵀ·right, summed in order."""
-    rank, partials = len(codes) // (rows + columns), room[to_line(room) :]
-    right, lefts = partials[GROUP * columns :], codes[: rank * rows]
-    _copy(codes[rank * rows :], right)
-    _clear(partials[: GROUP * columns])
-    # Where the directions outgrow the nearest cache, a few rows share each strip that is fetched.
-    height = GROUP if rank * columns > _NEAREST_CACHE else 1
-    for top in range(0, rows, height):
-        for start in range(0, columns, _STRIP):
-            strip, width = right[start:], min(_STRIP, columns - start)
-            for k in range(0, rank, GROUP):
-                # Past the rank, products are zero and leave the sum as it is.
-                a, b = strip[k * columns :], strip[min(k + 1, rank - 1) * columns :]
-                c = strip[min(k + 2, rank - 1) * columns :]
-                d = strip[min(k + 3, rank - 1) * columns :]
-                for row in range(top, min(top + height, rows)):
-                    p, q, r, s = _four(lefts, k * rows + row, rows)
-                    out, partial = vector[row * columns + start :], partials[(row - top) * width :]
-                    if k + GROUP >= rank:
-                        for j in range(width):
-                            total = partial[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
-                            out[j] += total * np.float32(scale) * np.float32(weight)
-                    elif k:
-                        for j in range(width):
-                            partial[j] = partial[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
-                    else:
-                        for j in range(width):
-                            partial[j] = np.float32(0) + p * a[j] + q * b[j] + r * c[j] + s * d[j]
-
-
-@inlined
-def _subtract(line: Floats, other: Floats, times: Scalar) -> None:
-    for j in range(len(line)):
-        line[j] -= np.float32(times) * other[j]
 
 
 @inlined
@@ -164,45 +43,105 @@ def _rescale(line: Floats, times: Scalar) -> None:
         line[j] = np.float64(line[j]) * times
 
 
+@reordered
+def _gram(factor: Floats, gram: Square) -> None:
+    """Fill the upper triangle with the directions' dot products, eight at a time."""
+    rank, last = len(factor), len(factor) - 1
+    gram[:] = 0
+    for start in range(0, factor.shape[1], _STRIP):
+        at = slice(start, start + _STRIP)
+        for k in range(0, rank, 2):
+            one, two = factor[k][at], factor[min(k + 1, last)][at]
+            for other in range(k, rank, 4):
+                a, b = factor[other][at], factor[min(other + 1, last)][at]
+                c, d = factor[min(other + 2, last)][at], factor[min(other + 3, last)][at]
+                p = q = r = s = t = u = v = w = 0.0
+                for j in range(len(one)):
+                    x, y = np.float64(one[j]), np.float64(two[j])
+                    p, q, r, s = p + x * a[j], q + x * b[j], r + x * c[j], s + x * d[j]
+                    t, u, v, w = t + y * a[j], u + y * b[j], v + y * c[j], w + y * d[j]
+                for i, total in enumerate((p, q, r, s, t, u, v, w)):
+                    if k + i // 4 < rank and other + i % 4 < rank:
+                        gram[k + i // 4, other + i % 4] += total
+
+
 @exact
-def orthonormalize(left: Floats) -> bool:
-    """Gram-Schmidt, setting dependent directions to zero. Return whether all was finite."""
-    for k in range(len(left)):
-        before = dot(left[k], left[k])
-        if not before < np.inf:
+def _factorize(factor: Floats, root: Square, least: float) -> bool:
+    """Find the Cholesky root of the directions' dot products, and return whether all was finite.
+
+    It is mirrored about a diagonal of reciprocals. A direction that keeps less than the share
+    `least` of its square norm gets zeros.
+    """
+    _gram(factor, root)
+    for k in range(len(root)):
+        whole = root[k, k]
+        if not whole < np.inf:
             return False
         for earlier in range(k):
-            _subtract(left[k], left[earlier], dot(left[k], left[earlier]))
-        after = dot(left[k], left[k])
-        _rescale(left[k], 1 / np.sqrt(after) if after > _DEPENDENT * before else 0.0)
+            for other in range(k, len(root)):
+                root[k, other] -= root[earlier, k] * root[earlier, other]
+        root[k, k] = 1 / np.sqrt(root[k, k]) if root[k, k] > least * whole else 0.0
+        for other in range(k + 1, len(root)):
+            root[k, other] = root[other, k] = root[k, other] * root[k, k]
     return True
 
 
+@reordered
+def _substitute(factor: Floats, root: Square, way: Scalar) -> None:
+    """Solve the root's lower triangle for each column, or its upper one if `way` is −1."""
+    rank = len(factor)
+    for start in range(0, factor.shape[1], _STRIP):
+        at = slice(start, start + _STRIP)
+        for k in range(0, rank, 1) if way > 0 else range(rank - 1, -1, -1):
+            line, (first, end) = factor[k][at], (0, k) if way > 0 else (k + 1, rank)
+            for other in range(first, end, 4):
+                a, b = factor[other][at], factor[min(other + 1, end - 1)][at]
+                c, d = factor[min(other + 2, end - 1)][at], factor[min(other + 3, end - 1)][at]
+                p, q, r, s = _four(root[k][other:end])
+                for j in range(len(line)):
+                    line[j] -= p * a[j] + q * b[j] + r * c[j] + s * d[j]
+            _rescale(line, root[k, k])
+
+
 @inlined
-def _fit(left: Floats, right: Floats, gram: NDArray[np.float64]) -> None:
-    """Turn right = left·M into the least-squares solution of leftᵀ·right ≈ M."""
-    rank = len(left)
-    for k in range(rank):
-        for other in range(k, rank):
-            gram[k, other] = dot(left[k], left[other])
-        # Elimination on the upper triangle. A direction with no pivot is left out of the fit.
-        length = gram[k, k]
-        for earlier in range(k):
-            times = gram[earlier, k] * gram[earlier, earlier]
-            _subtract(right[k], right[earlier], times)
-            for other in range(k, rank):
-                gram[k, other] -= times * gram[earlier, other]
-        gram[k, k] = 1 / gram[k, k] if gram[k, k] > 0.01 * length else 0.0
-    for k in range(rank - 1, -1, -1):
-        for later in range(k + 1, rank):
-            _subtract(right[k], right[later], gram[k, later])
-        _rescale(right[k], gram[k, k])
+def _four(line: Square) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+    """The first entries, and zeros past the end."""
+    count, zero = len(line), np.float32(0)
+    return (
+        np.float32(line[0]),
+        np.float32(line[1]) if count > 1 else zero,
+        np.float32(line[2]) if count > 2 else zero,
+        np.float32(line[3]) if count > 3 else zero,
+    )
 
 
 @exact
-def quantize_left(left: Floats, bits: int, codes: AnyCodes) -> float:
+def orthonormalize(factor: Floats, root: Square) -> bool:
+    """As Gram-Schmidt does, clearing dependent directions. Return whether all was finite."""
+    finite = _factorize(factor, root, _DEPENDENT)
+    _substitute(factor, root, np.int64(1))
+    return finite
+
+
+@exact
+def drop_faint(left: Floats, weights: Floats) -> None:
+    """Clear the rows in which unit directions hold next to nothing. `weights` is scratch."""
+    clear(weights)
+    for k in range(len(left)):
+        direction = left[k]
+        for row in range(len(weights)):
+            weights[row] += direction[row] * direction[row]
+    least = np.float32(_FAINT * len(left) / len(weights))
+    for k in range(len(left)):
+        direction = left[k]
+        for row in range(len(weights)):
+            direction[row] = np.float32(0) if weights[row] < least else direction[row]
+
+
+@exact
+def quantize_left(left: Floats, root: Square, bits: int, codes: AnyCodes) -> float:
     """Orthonormalize and quantize, leaving in `left` what the receiver sees. Return the step."""
-    if not orthonormalize(left):
+    if not orthonormalize(left, root):
         return np.nan
     numbers = flat(left)
     step = quantize(numbers, bits, codes)
@@ -212,11 +151,14 @@ def quantize_left(left: Floats, bits: int, codes: AnyCodes) -> float:
 
 
 @exact
-def quantize_right(
-    left: Floats, right: Floats, gram: NDArray[np.float64], bits: int, codes: AnyCodes
-) -> float:
-    """Fit and quantize, putting the codes after the left factor's. Return the step."""
-    _fit(left, right, gram)
+def quantize_right(left: Floats, right: Floats, root: Square, bits: int, codes: AnyCodes) -> float:
+    """Turn right = left·M into the least-squares solution of leftᵀ·right ≈ M, and quantize it.
+
+    The codes go after the left factor's. Return the step.
+    """
+    _factorize(left, root, _UNFIT)
+    for way in (1, -1):
+        _substitute(right, root, way)
     if peak_magnitude(flat(right)) >= _TOO_LARGE:
         return np.nan
     return quantize(flat(right), bits, codes[left.size :])

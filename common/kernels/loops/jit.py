@@ -5,14 +5,14 @@ Every undocumented name of numba that ef21 uses is here. tests/common/test_jit.p
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
@@ -84,6 +84,21 @@ def inlined(function: _Function) -> _Function:
     return _compile(function, cache=False, forceinline=True, no_cpython_wrapper=True)
 
 
+def has_feature(name: str) -> bool:
+    """Whether the processor that numba compiles for has a feature, as LLVM names it."""
+    config: Any = numba.config
+    if (features := config.CPU_FEATURES) is None:
+        with suppress(RuntimeError):  # LLVM cannot tell on every system.
+            features = binding.get_host_cpu_features().flatten()
+    return f"+{name}" in (features or "").split(",")
+
+
+@inlined
+def padded(count: Scalar, multiple: Scalar) -> Scalar:
+    """A stride for rows of `count` floats. An odd number of lines spreads them over the cache."""
+    return -(-count // max(multiple, LINE)) * max(multiple, LINE) | LINE
+
+
 @inlined
 def to_line(room: Floats) -> Scalar:
     """How many floats precede the first cache line. A vector load that spans two costs double."""
@@ -118,6 +133,7 @@ def _view_as(element: Any) -> Any:
 
 
 flat = _view_as(numba.float32)
+as_bits = _view_as(numba.uint32)
 as_words = _view_as(numba.uint64)
 
 
@@ -129,6 +145,7 @@ def on_stack(length: int) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
             with builder.goto_entry_block():
                 data = builder.alloca(ir.IntType(32), length)
+                data.align = 4 * LINE
             return _array_at(context, builder, line, data, ir.IntType(64)(length))
 
         return line(), generate
