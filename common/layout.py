@@ -17,8 +17,8 @@ Gradient: TypeAlias = Sequence[Tensor]
 class OnDemand(Sequence[Tensor]):
     """A gradient whose pieces are copies. Each is made when read, so that few exist at once."""
 
-    sources: Sequence[Tensor]
-    convert: Callable[[Tensor], Tensor]
+    sources: Sequence[Any]
+    convert: Callable[[Any], Tensor]
 
     def __len__(self) -> int:
         return len(self.sources)

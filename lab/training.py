@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ef21.common.algorithm.schedules import passes
 from ef21.common.errors import Diverged, InputError
 from ef21.common.settings.job import Job
 from ef21.lab import problems
@@ -32,7 +33,7 @@ def train(
             say(task.summary)
     with Optimizer.over(link, holdings, task.model) as optimizer:
         while not _finished(optimizer):
-            job, done = optimizer.job, optimizer.round
+            job, done, shared = optimizer.job, optimizer.round, optimizer.shared_round
             every = job.task.evaluate_every or max(1, (job.rounds or 1000) // 10)
             starting = done == 0 and job.method.init == "gradient"
             size = (starting and job.task.init_batch) or job.task.batch
@@ -41,8 +42,9 @@ def train(
             loss = optimizer.step(partial(_backward, task, optimizer, *task.batch(done, size)))
             if not _finished(optimizer):
                 optimizer.log(loss=loss, count=size)
-                if optimizer.round % every == 0:
-                    _evaluate(task, optimizer, final=False)
+                if passes(every, shared, optimizer.shared_round):
+                    with optimizer.shared_weights():
+                        _evaluate(task, optimizer, final=False)
         _evaluate(task, optimizer, final=True)
     return optimizer
 

@@ -11,7 +11,8 @@ from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import amend
 from ef21.lab.problems import Problem
 from ef21.lab.problems.synthetic import Synthetic
-from ef21.lab.simulator.simulation import Point, Simulation, Watch, unwatched
+from ef21.lab.simulator import simulation_of
+from ef21.lab.simulator.simulation import Point, Watch, unwatched
 
 EXPONENTS = range(-20, 21)
 METRICS = ("grad_norm_sq", "objective", "test_loss", "test_accuracy")
@@ -61,7 +62,7 @@ def attempt(
     """Run a job, evaluating it at `points` even stretches and more often in the last tenth."""
     if metric not in METRICS:
         raise InputError(f"unknown metric {metric!r}; the metrics are {', '.join(METRICS)}")
-    simulation = Simulation(job, problem)
+    simulation = simulation_of(job, problem)
     rounds, tail = simulation.rounds, max(2, points // 4)
     marks = {rounds * index // points for index in range(points)}
     marks |= {rounds - rounds * index // (10 * tail) for index in range(tail + 1)}

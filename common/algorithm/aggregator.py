@@ -24,6 +24,7 @@ class Aggregator:
     """Holds g, and answers updates over a `downlink`. The DDP hook has none, and only adds.
 
     Under a lossless downlink g is the replica's ĝ itself, which only broadcasts may change.
+    Under local steps g is what is left of the mean displacement: b = C(g), and g −= b.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Aggregator:
     ) -> None:
         self.aggregate = estimate
         self.compressor: compressors.Compressor | None = None
-        self._step, self._downlink = job.step, downlink
+        self._step, self._downlink, self._local = job.step, downlink, job.local
         self._cumulative = methods.lookup(job.method.name).cumulative
         if downlink is not None and downlink not in LOSSLESS_DOWNLINKS:
             adaptive = job.step.adaptive
@@ -74,16 +75,25 @@ class Aggregator:
         added_bytes = self.add(terms)
         if isinstance(self.compressor, Matched):
             self.compressor.update_bytes = added_bytes if update_bytes is None else update_bytes
-        residual = compressors.Residual(self.aggregate, estimate)
-        return Change(((1.0, self.compressor.compress(residual)),))
+        residual = compressors.Residual(self.aggregate, None if self._local else estimate)
+        payload = self.compressor.compress(residual)
+        if self._local:
+            compressors.deliver(residual, payload)
+        return Change(((1.0, payload),))
 
     def fade(self) -> None:
         if self._downlink not in LOSSLESS_DOWNLINKS:
             fade(self.aggregate, self._step)
 
     def rebase(self, estimate: Tensor) -> None:
-        """Set g = ĝ."""
-        self.aggregate.copy_(estimate)
+        """Set g = ĝ. What is left of a displacement is no worker's, so that stays."""
+        if not self._local:
+            self.aggregate.copy_(estimate)
+
+    def forget(self) -> None:
+        """Broadcasts that this g knows nothing of have been made since, so it has had its turn."""
+        if self._local and self.compressor is not None:
+            self.aggregate.zero_()
 
     def state(self) -> dict[str, Tensor]:
         return {**self.compressor.state(), "aggregate": self.aggregate} if self.compressor else {}

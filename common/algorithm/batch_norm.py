@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ef21.common.algorithm import buffers
 from ef21.common.algorithm.buffers import BUFFER_ROUNDS
+from ef21.common.algorithm.schedules import passes
 from ef21.common.settings.job import Job
 
 RAMP_ROUNDS = 100
@@ -47,10 +48,11 @@ def merge(
     job: Job,
     layers: Sequence[tuple[int, int]],
     fixed_round: int,
+    done: int,
     number: int,
     offers: Sequence[Offer],
 ) -> tuple[dict[int, Tensor], int]:
-    """Merge round `number`'s buffers, and return the round that has fixed the statistics, or 0.
+    """Merge the buffers of the round from `done` to `number`. Return the fixing round too, or 0.
 
     `layers` holds the rows of each running mean and its running variance.
     """
@@ -59,7 +61,9 @@ def merge(
         # A worker that lagged behind may still offer its own.
         fixed = {row for layer in layers for row in layer}
         return {row: value for row, value in merged.items() if row not in fixed}, fixed_round
-    if not job.cluster.fix_batch_norm or number % BUFFER_ROUNDS or number == job.rounds:
+    if not (job.cluster.fix_batch_norm and passes(BUFFER_ROUNDS, done, number)) or job.ends_by(
+        number
+    ):
         return merged, 0
     # Each comparison is another chance for noise to pass, so the bar rises with their number.
     bar = _LEAST_RATIO + math.log(number // BUFFER_ROUNDS)

@@ -32,6 +32,11 @@ class Pace(NamedTuple):
     lag: int = 0
     """The steps that a worker takes between sending its update and applying the broadcast."""
 
+    def boundary(self, done: int, end: int | None) -> int:
+        """The step that ends the round after `done`. It takes in a last one within its lag."""
+        usual = done + self.steps
+        return end if end is not None and end <= usual + self.lag else usual
+
 
 class Timing(NamedTuple):
     """In seconds."""
@@ -76,9 +81,14 @@ def at_fixed_steps(steps: int, likeness: float) -> Pace:
     return Pace(steps, round(trust(likeness) * (steps // 4)))
 
 
+def most_steps(likeness: float) -> float:
+    """Longer rounds on unlike data may never reach the loss that shorter ones do."""
+    return _MOST_UNLIKE_STEPS * math.pow(MAX_AUTO_STEPS / _MOST_UNLIKE_STEPS, trust(likeness))
+
+
 def fastest(timing: Timing, likeness: float) -> Pace:
     """The pace that would reach a given loss soonest. A lag fills at most half of a round."""
-    most = _MOST_UNLIKE_STEPS * (MAX_AUTO_STEPS / _MOST_UNLIKE_STEPS) ** trust(likeness)
+    most = most_steps(likeness)
     covering = math.ceil(_LAG_MARGIN * timing.exchange / max(timing.step, 1e-9))
     lengths = [steps for steps in sorted({*_LADDER, 2 * covering}) if 0 < steps <= most]
     paces = (Pace(steps, lag) for steps in lengths for lag in (0, min(covering, steps // 2)))

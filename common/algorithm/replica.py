@@ -40,6 +40,8 @@ class Step:
     """The weight that the round's gradient has in ĝ, under the rules that recover it from there."""
     idle: Sequence[int] = ()
     """The slots that stand still, because no worker had a gradient for them."""
+    fade: float | None = None
+    """Takes the place of the job's."""
 
 
 class Replica:
@@ -99,7 +101,8 @@ class Replica:
         if step is None:
             _changed(self._estimate, change)
             return
-        advance = Advance(change.from_zero, change.terms, self._moves(step), self.settings.fade)
+        share = self.settings.fade if step.fade is None else step.fade
+        advance = Advance(change.from_zero, change.terms, self._moves(step), share)
         kernels.advance(self._x, self._estimate, self._more.get("second_moment"), advance)
 
     def _moves(self, step: Step) -> list[Move]:
@@ -141,6 +144,8 @@ class Replica:
 
     def _remains(self, step: Step) -> float:
         """The weight that ĝ as it stands, faded, would have in the next ĝ without compression."""
+        if step.fade is not None:
+            return 1.0
         return (1 - step.eta) / (1 - as_sent(self.settings.fade))
 
     def _spans(self, step: Step) -> Iterator[tuple[slice, float, float]]:

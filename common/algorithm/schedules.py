@@ -22,3 +22,8 @@ def step_factor(step: StepSettings, done: int, rounds: int | None) -> float:
 def eta_factor(method: MethodSettings, done: int) -> float:
     """η_t / η after `done` rounds."""
     return 1 / math.sqrt(done + 1) if method.eta_schedule == "inverse-sqrt" else 1.0
+
+
+def passes(period: int, done: int, number: int) -> bool:
+    """Whether the round from step `done` to step `number` reaches a multiple of `period`."""
+    return number // period > done // period

@@ -9,11 +9,12 @@ from ef21.common.algorithm.replica import fade
 from ef21.common.layout import Layout
 from ef21.common.methods.base import Channel, Observation
 from ef21.common.settings.job import Job
+from ef21.common.settings.resolve import choose_uplink
 
 
 def uplink_for(job: Job, layout: Layout, seed: int) -> compressors.Compressor:
     return compressors.create(
-        job.method.uplink,
+        choose_uplink(job),
         layout,
         value_bits=job.method.value_bits,
         seed=seed,

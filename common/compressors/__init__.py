@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from ef21.common.compressors.auto import Auto
 from ef21.common.compressors.base import Compressor, Residual, Setup
+from ef21.common.compressors.best import Best
 from ef21.common.compressors.dense import AllEntries
 from ef21.common.compressors.lowrank import LowRank
 from ef21.common.compressors.matched import Matched
@@ -48,6 +49,7 @@ _Class = TypeVar("_Class", bound=type[Compressor])
 
 _REGISTRY: dict[str, type[Compressor]] = {
     "auto": Auto,
+    "best": Best,
     "dense": AllEntries,
     "grid": Grid,
     "integer": ScaledInteger,
@@ -89,8 +91,8 @@ def create(
     adaptive_step: bool = False,
 ) -> Compressor:
     """Build the compressor that a text such as `topk:1%` names."""
-    if value_bits not in (None, 4, 8, 16, 32):
-        raise InputError(f"value_bits must be 4, 8, 16 or 32, not {value_bits!r}")
+    if value_bits not in (None, 2, 4, 8, 16, 32):
+        raise InputError(f"value_bits must be 2, 4, 8, 16 or 32, not {value_bits!r}")
     return _build(spec, "compressor", Setup(layout, "", value_bits, seed, adaptive_step))
 
 

@@ -50,7 +50,8 @@ class Matched(Compressor):
         return self._most_urgent(residual, max(k, 1))
 
     def _most_urgent(self, residual: Residual, k: int) -> Payload:
-        assert residual.estimate is not None
+        if residual.estimate is None:
+            return toolkit.sorted_sparse(*self._top_k.select(residual, k), _SPARSE_VALUE_BITS)
         indices, values = self._top_k.select(residual, min(_CANDIDATES * k, self.layout.size))
         if len(indices) > k:
             held = residual.estimate.numpy(force=True)[indices]

@@ -42,7 +42,7 @@ def evaluate(residual: Residual) -> Tensor:
 
 
 def quantize(numbers: Tensor | NDArray[Any], bits: int) -> Values:
-    """Round to `bits` = 4, 8 or 16 on one uniform scale, or keep float32 at 32."""
+    """Round to `bits` = 2, 4, 8 or 16 on one uniform scale, or keep float32 at 32."""
     floats = np.asarray(_on_host(numbers), np.float32).ravel()
     if bits == 32:
         require_finite(floats)

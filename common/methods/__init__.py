@@ -18,6 +18,7 @@ _METHODS: dict[str, type[Method]] = {
     "ef21-sgd2m": ef21.Ef21Sgd2m,
     "ef21-sgdm-abs": ef21.Ef21SgdmAbs,
     "ef21-storm": ef21.Ef21Storm,
+    "ef21-local": classic.Ef21Local,
     "sgdm": ef21.Sgdm,
     "ef14-sgd": classic.Ef14Sgd,
     "neolithic": classic.Neolithic,

@@ -61,3 +61,10 @@ class Sgd(ErrorFeedback):
     """With C the identity, e holds only a discarded message or the rounding of narrow values."""
 
     compresses = False
+
+
+class Ef21Local(ErrorFeedback):
+    """Local steps. An `Excursion` adds their displacement to e, so there is no gradient."""
+
+    cumulative = True
+    uses_eta = True

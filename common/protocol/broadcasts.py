@@ -36,6 +36,8 @@ def encode_step(step: Step, into: Broadcast) -> None:
     if step.keeps != (1,) * len(step.keeps):
         into.step.keeps.extend(step.keeps)
     into.step.correction, into.step.eta = step.correction, step.eta
+    if step.fade is not None:
+        into.step.fade = step.fade
     into.step.idle.extend(step.idle)
 
 
@@ -43,6 +45,10 @@ def decode_step(wire: round_pb2.Step, manifest: Manifest) -> Step:
     groups, idle = manifest.groups, decode_idle(wire.idle, manifest)
     rates, keeps = tuple(wire.rates[:]), tuple(wire.keeps[:]) or (1.0,) * groups
     step = Step(rates, keeps, wire.correction, wire.eta, idle)
+    if wire.HasField("fade"):
+        step.fade = wire.fade
+        if wire.fade != wire.eta:
+            raise ProtocolError("a step's own fade must be its η")
     if not (len(step.rates) == len(step.keeps) == groups and _finite(step)):
         raise ProtocolError("a step needs one finite rate for each parameter group")
     return step

@@ -9,7 +9,7 @@ from torch import Tensor
 from ef21.common.algorithm.replica import Replica
 from ef21.common.errors import ProtocolError
 from ef21.common.limits import LEAST_ETA
-from ef21.common.protocol import broadcasts, buffers
+from ef21.common.protocol import broadcasts, buffers, courses
 from ef21.common.protocol.history import START, History, Position
 from ef21.common.protocol.manifest import Manifest, tensor_key
 from ef21.common.protocol.spans import blocks
@@ -41,10 +41,13 @@ class SharedState:
     def apply(self, broadcast: Broadcast) -> None:
         """Check a broadcast whole, then apply it."""
         replica, stepping = self.replica, broadcast.HasField("step")
-        if broadcast.round != self.history.position.round + stepping:
+        steps, local = broadcast.round - self.round, broadcast.carried.HasField("course")
+        if steps != stepping and not (stepping and local and steps > 0):
             raise ProtocolError(f"round {broadcast.round} came after {self.position.round}")
         if not (stepping or broadcast.HasField("roster")):
             raise ProtocolError("a broadcast has neither a step nor a roster")
+        if local:
+            courses.decode(broadcast.carried.course)
         change = broadcasts.decode_change(broadcast, replica.layout.size)
         new_buffers = buffers.decode(sent, self.manifest) if (sent := broadcast.buffers) else None
         step = broadcasts.decode_step(broadcast.step, self.manifest) if stepping else None

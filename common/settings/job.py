@@ -1,12 +1,14 @@
 """The resolved job: every setting of a run, checked one by one."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ef21.common.limits import MAX_SIMULATED_WORKERS
+from ef21.common.limits import MAX_LOCAL_STEPS, MAX_SIMULATED_WORKERS
 from ef21.common.settings.section import Section
 from ef21.common.settings.task import TaskSettings
+
+LOCAL_METHOD = "ef21-local"
 
 Schedule = Literal["constant", "linear", "cosine", "inverse-sqrt"]
 
@@ -24,8 +26,12 @@ class MethodSettings(Section):
     """The compressor of a worker's updates."""
     downlink: str = "auto"
     """The compressor of the master's broadcasts, or `exact`."""
-    value_bits: Literal[4, 8, 16, 32] | None = None
+    value_bits: Literal[2, 4, 8, 16, 32] | None = None
     """The precision of a value sent; 32 is lossless. Defaults to the compressor's choice."""
+    local_steps: Annotated[int, Field(ge=1, le=MAX_LOCAL_STEPS)] | Literal["auto"] = 1
+    """H, the steps that each site takes alone in a round, or `auto`. Any but 1 is `ef21-local`."""
+    lag: int | None = Field(None, ge=0)
+    """Local steps between an update and its broadcast. Up to H/4 by default, by the likeness."""
 
 
 class StepSettings(Section):
@@ -86,13 +92,23 @@ class Job(Section):
     workers: int = Field(4, ge=1, le=MAX_SIMULATED_WORKERS)
     """How many must join before the first round; more may later. A cluster takes up to 1,024."""
     rounds: int | None = Field(None, ge=1, lt=1 << 32)
-    """The run's length. Without it, your own loop trains until its workers close."""
+    """The run's length in steps. Without it, your own loop trains until its workers close."""
     seed: int = Field(0, ge=0, lt=1 << 63)
     """Fixes the bits on the same machines, unless membership, balance or a deadline intervenes."""
     task: TaskSettings = TaskSettings()
     method: MethodSettings = MethodSettings()
     step: StepSettings = StepSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    @property
+    def local(self) -> bool:
+        """Each site steps by its own optimizer, and sends how far that has moved it."""
+        return self.method.name == LOCAL_METHOD
+
+    @property
+    def shared_step(self) -> StepSettings:
+        """How x moves. Under local steps, `step` describes the sites' own optimizer instead."""
+        return StepSettings(rule="nesterov") if self.local else self.step
 
     def ends_by(self, number: int) -> bool:
         return self.rounds is not None and number >= self.rounds

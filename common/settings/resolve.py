@@ -10,11 +10,12 @@ from ef21.common import compressors, methods
 from ef21.common.errors import InputError
 from ef21.common.methods.ef21 import Ef21Sgdm
 from ef21.common.settings.choices import Choices, flatten
-from ef21.common.settings.job import Job
+from ef21.common.settings.job import LOCAL_METHOD, Job
 from ef21.common.settings.section import Section
 
 LOSSLESS_DOWNLINKS = ("exact", "dense")
 _MATCHED_DOWNLINK = "matched:1.25"
+_LOCAL_UPLINK, _LOCAL_DOWNLINK = "best:0.75", "best:1.1"
 
 _TOP_K: Choices = {"rounds": 500, "method.uplink": "topk:1%"}
 _NETWORK: Choices = {"rounds": 2000, "step.schedule": "linear", "step.warmup": 50}
@@ -34,7 +35,7 @@ _BUILT_IN_DEFAULTS: dict[str, Choices] = {
     },
 }
 _STEP_SIZES = {"sgd": 0.1, "nesterov": 0.1, "normalized": 0.05, "adam": 0.003, "adamw": 0.001}
-_PLAIN_MOMENTUM = ("ef21-sgdm", "sgdm")
+_PLAIN_MOMENTUM = ("ef21-sgdm", "sgdm", LOCAL_METHOD)
 _ADAMW_FADE = 0.03
 """Faster fading loses the weak directions that a compressor takes many rounds to send."""
 _PAPER: Choices = {"method.init": "gradient", "method.value_bits": 32, "method.downlink": "exact"}
@@ -53,8 +54,12 @@ KEYS = _keys(Job)
 
 def resolve(choices: Choices, *, built_in: bool) -> Job:
     """Fill in the defaults, which differ between a built-in task and a user's own loop."""
+    if validate(choices).method.local_steps != 1:
+        choices = {"method.name": LOCAL_METHOD} | choices
     stated = validate(choices)
     defaults = dict(_BUILT_IN_DEFAULTS[stated.task.model]) if built_in else {}
+    if stated.local:
+        defaults.pop("method.uplink", None)
     # A task's step size suits its own rule only.
     if "step.rule" in choices and stated.step.rule != defaults.get("step.rule", "sgd"):
         defaults["step.size"] = _STEP_SIZES[stated.step.rule]
@@ -108,6 +113,10 @@ def check_downlink(job: Job) -> None:
         compressors.check(job.method.downlink, "method.downlink")
 
 
+def choose_uplink(job: Job) -> str:
+    return _LOCAL_UPLINK if job.local and job.method.uplink == "auto" else job.method.uplink
+
+
 def choose_downlink(job: Job, uplinks: list[str], fewest_bits: int | None = None) -> str:
     """Decide `auto`: answer low rank in kind, lossless uplinks without loss, and others in size.
 
@@ -119,7 +128,7 @@ def choose_downlink(job: Job, uplinks: list[str], fewest_bits: int | None = None
     if not methods.lookup(job.method.name).cumulative:
         return "exact"
     if "auto" in uplinks:
-        return "auto"
+        return _LOCAL_DOWNLINK if job.local else "auto"
     if all(uplink.startswith("lowrank:") for uplink in uplinks):
         return max(uplinks, key=lambda uplink: (len(uplink), uplink))
     lossless = set(uplinks) == {"dense"} and (fewest_bits or job.method.value_bits or 32) == 32
@@ -156,6 +165,7 @@ def _can_fade(job: Job) -> bool:
 
 def _check_combination(job: Job) -> None:
     name, method, step = job.method.name, methods.lookup(job.method.name), job.step
+    _check_local_steps(job)
     if not method.cumulative and job.method.downlink not in (*LOSSLESS_DOWNLINKS, "auto"):
         raise InputError(
             f"{name} keeps no estimate of the gradient to correct, so method.downlink must be "
@@ -168,7 +178,7 @@ def _check_combination(job: Job) -> None:
     if step.recovers_gradient and (name not in _PLAIN_MOMENTUM or job.method.init != "zero"):
         raise InputError(
             f"step.rule = {step.rule} needs ĝ to be a plain momentum that starts at zero, so "
-            f"method.name must be {' or '.join(_PLAIN_MOMENTUM)}, with method.init = zero"
+            f"method.name must be one of {', '.join(_PLAIN_MOMENTUM)}, with method.init = zero"
         )
     if step.recovers_gradient and step.fade == 1:
         raise InputError(f"step.rule = {step.rule} needs the last ĝ, so step.fade must be below 1")
@@ -178,3 +188,22 @@ def _check_combination(job: Job) -> None:
         raise InputError("neolithic repeats a sparse message d/K times, so it cannot use low rank")
     if step.schedule in ("linear", "cosine") and job.rounds is None:
         raise InputError(f"step.schedule = {step.schedule} needs rounds, to know where it ends")
+
+
+def _check_local_steps(job: Job) -> None:
+    method, steps = job.method, job.method.local_steps
+    if not job.local:
+        if steps != 1:
+            raise InputError(f"{method.name} plays a round every step, so local_steps must be 1")
+        if method.lag is not None:
+            raise InputError("method.lag needs method.local_steps")
+        return
+    if method.lag is not None and (steps == "auto" or method.lag > steps):
+        raise InputError("method.lag needs a number of local steps that is at least as large")
+    if method.init != "zero":
+        raise InputError("local steps send no gradient, so method.init must be zero")
+    if job.cluster.balance:
+        raise InputError(
+            'local steps rule out cluster.balance; method.local_steps = "auto" fits each '
+            "worker's steps to its speed instead"
+        )

@@ -10,7 +10,8 @@ from ef21.common.settings.choices import Choices
 from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import amend, resolve
 from ef21.lab import problems, tuning
-from ef21.lab.simulator.simulation import Simulation, Watch, check_job, unwatched
+from ef21.lab.simulator import simulation_of
+from ef21.lab.simulator.simulation import Watch, check_job, unwatched
 from ef21.lab.simulator.traffic import Axis
 
 _COMPRESSION = {"method.uplink", "method.downlink", "method.value_bits"}
@@ -120,7 +121,7 @@ def _price(job: Job, problem: problems.Problem, axis: Axis) -> tuple[float, floa
     """The cost of the first round, which may be a dense start, and of each further one."""
     assert job.rounds is not None
     further = min(max(1, job.rounds // 20), 30)
-    simulation = Simulation(job, problem)
+    simulation = simulation_of(job, problem)
     try:
         simulation.advance(1)
         first = simulation.cost().along(axis)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ef21.common.algorithm import batch_norm
 from ef21.common.algorithm.buffers import BUFFER_ROUNDS
+from ef21.common.algorithm.schedules import passes
 from ef21.common.settings.job import Job
 from ef21.worker.adapters.binding import Binding
 
@@ -48,12 +49,15 @@ class Buffers:
         yield
         self._own = own
 
-    def end_round(self, job: Job, number: int, weights: Sequence[float]) -> None:
-        if number % BUFFER_ROUNDS == 0 or number == job.rounds:
-            self._share(job, number, weights)
-        self._binding.batch_norms.follow(number, fixed=self.fixed_round > 0)
+    def end_round(self, job: Job, done: int, number: int, weights: Sequence[float]) -> None:
+        if passes(BUFFER_ROUNDS, done, number) or number == job.rounds:
+            self._share(job, done, number, weights)
+        self.follow(number, number)
 
-    def _share(self, job: Job, number: int, weights: Sequence[float]) -> None:
+    def follow(self, done: int, step: int) -> None:
+        self._binding.batch_norms.follow(done, step, fixed=self.fixed_round > 0)
+
+    def _share(self, job: Job, done: int, number: int, weights: Sequence[float]) -> None:
         manifest, offers = self._binding.manifest, []
         for worker, weight in enumerate(weights):
             with self.turn_of(worker):
@@ -61,7 +65,9 @@ class Buffers:
                 copies = {row: value.clone() for row, value in changed.items()}
                 offers.append(batch_norm.Offer(weight, copies, self._noise[worker]))
         layers = manifest.batch_norms
-        merged, self.fixed_round = batch_norm.merge(job, layers, self.fixed_round, number, offers)
+        merged, self.fixed_round = batch_norm.merge(
+            job, layers, self.fixed_round, done, number, offers
+        )
         named = {manifest.buffers[row].name: value for row, value in merged.items()}
         self.shared |= named
         self._own = [own | named for own in self._own]

@@ -10,10 +10,12 @@ from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import resolve
 from ef21.common.storage.run_folder import RunFolder
 from ef21.lab import problems
+from ef21.lab.problems.base import Problem
+from ef21.lab.simulator.local import LocalSimulation
 from ef21.lab.simulator.results import Result, record
 from ef21.lab.simulator.simulation import Simulation, check_job
 
-__all__ = ["Result", "prepare", "simulate"]
+__all__ = ["Result", "prepare", "simulate", "simulation_of"]
 
 _SHORT_JOB = 2000
 """Up to this many messages, batching would save less than a second."""
@@ -47,4 +49,8 @@ def prepare(
     if bit_exact is None:
         bit_exact = job.workers * (job.rounds or 0) <= _SHORT_JOB
     problem = problems.build(job, data, test_data, bit_exact=bit_exact)
-    return Simulation(job, problem, bit_exact=bit_exact)
+    return simulation_of(job, problem, bit_exact=bit_exact)
+
+
+def simulation_of(job: Job, problem: Problem, *, bit_exact: bool = False) -> Simulation:
+    return (LocalSimulation if job.local else Simulation)(job, problem, bit_exact=bit_exact)

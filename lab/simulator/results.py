@@ -161,6 +161,8 @@ class _Recorder:
         return SimulatedSummary(
             time=time.time(),
             rounds=simulation.done,
+            exchanges=simulation.exchanges,
+            local_steps=int(job.method.local_steps),
             planned_rounds=job.rounds,
             planned_workers=job.workers,
             seconds=self._last_round - self._started,
@@ -189,11 +191,11 @@ class _Logs:
         self._metrics = MetricsLog(folder.metrics)
         self._ledger = Ledger(folder.bandwidth)
         self._stride = math.ceil(2 * len(names) * simulation.rounds / _MOST_LEDGER_ROWS)
-        self._booked_round = 0
+        self._booked_exchanges = 0
         self._booked = np.zeros((2, len(names) + 1), np.int64)
 
     def after_round(self) -> None:
-        if self._simulation.done % self._stride == 0:
+        if self._simulation.exchanges >= self._booked_exchanges + self._stride:
             self._book()
 
     def write_point(self, point: Point) -> None:
@@ -207,7 +209,7 @@ class _Logs:
             self._metrics.write(point.round, POOLED, name, value, counts.get(name, samples))
 
     def close(self) -> None:
-        if self._simulation.done > self._booked_round:
+        if self._simulation.exchanges > self._booked_exchanges:
             self._book()
         self._metrics.close()
         self._ledger.close()
@@ -221,7 +223,7 @@ class _Logs:
         for name, up in zip(self._names, ups, strict=True):
             self._ledger.write(name, "up", up, None)
             self._ledger.write(name, "down", down, None)
-        self._booked, self._booked_round = totals, number
+        self._booked, self._booked_exchanges = totals, self._simulation.exchanges
 
 
 def _shared_state(simulation: Simulation) -> SharedState:

@@ -54,9 +54,9 @@ class Simulation:
         assert job.rounds is not None
         self.job = job
         self.rounds = job.rounds
-        self.done = 0
+        self.done = self.exchanges = 0
         self.problem = problem
-        self.replica = Replica(problem.layout, job.step, problem.start.clone())
+        self.replica = Replica(problem.layout, job.shared_step, problem.start.clone())
         shares = np.array(
             problem.samples if job.cluster.weights == "samples" else [1] * job.workers
         )
@@ -128,9 +128,9 @@ class Simulation:
             self._descend(change, observation)
         if not kernels.all_finite([replica.x]):
             raise self._diverged()
-        self.done += 1
+        self.done = self.exchanges = self.done + 1
         if self.problem.buffers:
-            self.problem.buffers.end_round(job, self.done, self._weights.tolist())
+            self.problem.buffers.end_round(job, self.done - 1, self.done, self._weights.tolist())
 
     def _descend(self, change: Change, observation: Observation) -> None:
         replica, carried = self.replica, self.method.carries_step
@@ -188,6 +188,8 @@ def check_job(job: Job) -> None:
     for key, is_set in unsupported.items():
         if is_set:
             raise InputError(f"the simulator plays every worker in every round, so leave out {key}")
+    if job.method.local_steps == "auto":
+        raise InputError("the simulator has no link to time, so give method.local_steps a number")
     has_master = not issubclass(methods.lookup(job.method.name), Beer)
     if not has_master and (job.step.weight_decay or cluster.weights != "equal"):
         raise InputError(

@@ -77,7 +77,7 @@ class Lobby:
             others[0].manifest.require_same(manifest)
         if self.stated.cluster.weights == "samples" and not register.samples:
             raise InputError("cluster.weights = samples needs samples= on every optimizer")
-        if register.value_bits not in (0, 4, 8, 16, 32):
+        if register.value_bits not in (0, 2, 4, 8, 16, 32):
             raise ProtocolError(f"values cannot have {register.value_bits} bits")
         register.uplink = printable(register.uplink[:MAX_NAME_LENGTH])
         for other in others:

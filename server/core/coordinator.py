@@ -46,6 +46,12 @@ class Coordinator:
     def round(self) -> int:
         return self.training.run.state.round if self.training else 0
 
+    @property
+    def furthest_step(self) -> int:
+        """The last that a worker may have taken. Only under local steps is it past the round."""
+        training = self.training
+        return training.rounds.furthest if training and training.run.job.local else self.round
+
     def receive(self, connection: int, message: Upstream, now: float) -> list[Action]:
         peer, kind = self.peers.by_connection.get(connection), message.WhichOneof("kind")
         try:

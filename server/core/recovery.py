@@ -16,6 +16,7 @@ class Recovery:
 
     def __init__(self, start: Start, roster: Roster, peers: Peers) -> None:
         self._state, self._roster, self._peers = start.run.state, roster, peers
+        self._aggregator = start.run.aggregator
         known = {name: m.id for name, m in roster.members.items()} | start.record.exited
         left = {m.id for m in roster.members.values() if m.status == "left"}
         self.expected = set(known.values()) - left
@@ -24,7 +25,7 @@ class Recovery:
         self._asked: set[int] = set()
         self._replaying: Peer | None = None
         self._last_arrival: float | None = None
-        self.replayed = 0
+        self.replayed = self.replayed_rounds = 0
         cluster = start.run.job.cluster
         # After a stop, people start each host by hand. After a crash, workers dial by themselves.
         self._crashed = not start.record.stopped
@@ -41,7 +42,10 @@ class Recovery:
             self._replaying = None
             return
         self._state.apply(broadcast)
+        if not self.replayed:
+            self._aggregator.forget()
         self.replayed += 1
+        self.replayed_rounds += broadcast.HasField("step")
         if broadcast.HasField("roster"):
             self.expected = set(broadcast.roster.members)
             self._rosters.append((broadcast.round, self.expected))

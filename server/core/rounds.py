@@ -5,11 +5,15 @@ import random
 
 from ef21.common import kernels
 from ef21.common.algorithm import batch_norm
+from ef21.common.algorithm.outer import Course
+from ef21.common.algorithm.replica import Change, Step
+from ef21.common.algorithm.schedules import passes
 from ef21.common.errors import Diverged, InputError, ProtocolError
-from ef21.common.limits import CHECKSUM_ROUNDS, LEAST_ETA
+from ef21.common.limits import CHECKSUM_ROUNDS, LEAST_ETA, MAX_LOCAL_STEPS
 from ef21.common.payload import Terms
-from ef21.common.protocol import broadcasts, buffers
+from ef21.common.protocol import broadcasts, buffers, courses
 from ef21.server.core import vetting
+from ef21.server.core.pacer import Pacer
 from ef21.server.core.roster import Member, Roster
 from ef21.server.core.run import Start
 from ef21.server.core.updates import HeldUpdate, Spool, Updates
@@ -26,11 +30,14 @@ class Rounds:
         self._run, self._state, self._job = start.run, start.run.state, start.run.job
         self._roster = roster
         self._epochs = epochs
-        self._updates = Updates(self._state.manifest, spool)
+        self._updates = Updates(self._state.manifest, spool, local=self._job.local)
+        self.pacer = Pacer() if self._job.method.local_steps == "auto" else None
         self._expected = 0
         self.opened = now
         self.last_duration = 0.0
         self.seconds = start.record.seconds
+        known = start.record.exchanges
+        self.exchanges = self._state.round if known is None else known
         self.discarded_updates = start.record.discarded_updates
         self.peak_norms = start.record.peak_norms
         self.skipped_rounds = 0
@@ -40,6 +47,18 @@ class Rounds:
     @property
     def held(self) -> dict[str, HeldUpdate]:
         return self._updates.held
+
+    @property
+    def furthest(self) -> int:
+        """The last step that the open round may reach."""
+        return self._state.round + (2 * MAX_LOCAL_STEPS if self._job.local else 1)
+
+    @property
+    def course(self) -> Course:
+        """Of local steps."""
+        carried = self._state.carried
+        known = carried.HasField("course")
+        return courses.decode(carried.course) if known else Course.first(self._job.method)
 
     def open(self, now: float) -> None:
         self.opened = now
@@ -58,12 +77,13 @@ class Rounds:
         if sequence <= self.received(name):
             return
         due = self._roster.members[name].applied + 1
-        if sequence != due or not 0 < update.round <= done + 1:
+        if sequence != due or not 0 < update.round <= self.furthest:
             raise ProtocolError(
                 f"update {sequence} for round {update.round} is out of order; "
                 f"update {due} for round {done + 1} was due"
             )
-        if self._job.step.recovers_gradient and not LEAST_ETA <= update.eta <= 1:
+        needs_eta = self._job.step.recovers_gradient and not self._job.local
+        if needs_eta and not LEAST_ETA <= update.eta <= 1:
             raise ProtocolError(f"an update under {self._job.step.rule} needs an η of at most 1")
         self._updates.hold(name, update, now)
 
@@ -100,14 +120,14 @@ class Rounds:
         run, held, members = self._run, self.held, self._roster.members
         state, replica = run.state, run.replica
         weights = {name: w for name, w in self._roster.weights().items() if name in held}
-        into.round = number = state.round + 1
+        done = state.round
+        into.round = number = max(done + 1, adopted.round)
 
         change = run.aggregator.answer(self._terms(weights, number), replica.estimate)
-        ramp = batch_norm.ramp(state.carried.statistics_round, number)
-        sizes = [size * ramp for size in adopted.step_sizes]
-        decays, carried = adopted.weight_decays, run.method.carries_step
-        step = replica.plan(change, number, sizes, decays, adopted.eta, carried=carried)
-        step.idle = sorted(frozenset.intersection(*(update.idle for update in held.values())))
+        if self._job.local:
+            step = self._outer_step(weights, into, now)
+        else:
+            step = self._adopted_step(adopted, change, number)
         replica.advance(change, step)
         run.aggregator.fade()
         broadcasts.encode_change(change, into)
@@ -118,7 +138,8 @@ class Rounds:
         into.absent.extend(member.id for name, member in members.items() if name not in held)
         self.last_duration = now - self.opened
         self.seconds += self.last_duration
-        self._roster.book_round(held, number - 1, self.last_duration)
+        self.exchanges += 1
+        self._roster.book_round(held, done, self.last_duration)
         if joiners or any(member.status != "active" for member in members.values()):
             self._begin_epoch(joiners, into)
         self._open_next(into, now)
@@ -128,12 +149,36 @@ class Rounds:
         into.round, carried = self._state.round, self._state.carried
         self.discarded_updates += len(self.held)
         self._carry(carried.scheduler_steps, carried.statistics_round, into)
+        if self._job.local:
+            into.carried.course.CopyFrom(courses.encode(self.course))
         self._begin_epoch(joiners, into)
         self._open_next(into, now)
 
     def require_finite(self) -> None:
         if not kernels.all_finite(list(self._run.replica.vectors().values())):
             raise Diverged("the weights are no longer finite")
+
+    def _adopted_step(self, adopted: HeldUpdate, change: Change, number: int) -> Step:
+        ramp = batch_norm.ramp(self._state.carried.statistics_round, number)
+        sizes = [size * ramp for size in adopted.step_sizes]
+        decays, carried = adopted.weight_decays, self._run.method.carries_step
+        step = self._run.replica.plan(change, number, sizes, decays, adopted.eta, carried=carried)
+        step.idle = sorted(frozenset.intersection(*(update.idle for update in self.held.values())))
+        return step
+
+    def _outer_step(self, weights: dict[str, float], into: Broadcast, now: float) -> Step:
+        """The step for a round of local steps. The next one's course goes `into` the broadcast."""
+        sketches = [sketch for name in weights if (sketch := self.held[name].sketch) is not None]
+        course = self.course.seeing(list(weights.values()), sketches)
+        step = course.step(list(weights.values()), self._state.manifest.groups)
+        if self.pacer is None:
+            course = course.paced(self._job.method)
+        else:
+            self.pacer.observe(self.held, self._roster.members, self.opened, now)
+            course = self.pacer.choose(course)
+            into.allowances.extend(self.pacer.allowances)
+        into.carried.course.CopyFrom(courses.encode(course))
+        return step
 
     def _terms(self, weights: dict[str, float], number: int) -> Terms:
         """A late message has faded in its sender's g_i, so it enters g as faded."""
@@ -149,8 +194,8 @@ class Rounds:
             offers = [
                 batch_norm.Offer(w, held[n].buffers, held[n].noise) for n, w in weights.items()
             ]
-            layers = state.manifest.batch_norms
-            merged, fixed = batch_norm.merge(self._job, layers, fixed, into.round, offers)
+            layers, span = state.manifest.batch_norms, (state.round, into.round)
+            merged, fixed = batch_norm.merge(self._job, layers, fixed, *span, offers)
             state.set_buffers(merged)
             into.buffers.extend(buffers.encode(merged))
         return fixed
@@ -167,7 +212,7 @@ class Rounds:
         if self.skipped_rounds >= MAX_SKIPPED_ROUNDS:
             raise Diverged(f"no worker has had a finite gradient for {MAX_SKIPPED_ROUNDS} rounds")
         # The first round catches weights that were loaded after the optimizer was made.
-        due = into.round == 1 or into.round % CHECKSUM_ROUNDS == 0
+        due = into.round == 1 or passes(CHECKSUM_ROUNDS, self._state.round, into.round)
         if due or any(update.verify for update in held.values()):
             self.require_finite()
             into.checksum = self._state.checksum()

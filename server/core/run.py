@@ -38,6 +38,7 @@ class RunRecord(Charter, frozen=True):
     sites: dict[str, Site] = {}
     exited: dict[str, int] = {}
     seconds: float = 0.0
+    exchanges: int | None = None
     discarded_updates: int = 0
     peak_norms: tuple[float, float] = (0.0, 0.0)
     all_sites_round: int | None = None
@@ -53,7 +54,7 @@ class Run:
         self.charter, self.job = charter, job
         self.method = methods.lookup(job.method.name)
         x = torch.empty(layout.size, dtype=torch.float32, device=device)
-        self.replica = PatientReplica(layout, job.step, x)
+        self.replica = PatientReplica(layout, job.shared_step, x)
         self.state = SharedState(manifest, self.replica)
         self.aggregator = Aggregator(
             job, layout, self.replica.estimate, charter.downlink, charter.downlink_bits

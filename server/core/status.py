@@ -25,6 +25,9 @@ def summarize(coordinator: Coordinator) -> Summary:
             rounds.discarded_updates,
             training.awaited(),
         )
+        summary.exchanges = rounds.exchanges
+        summary.local_steps = rounds.course.pace.steps if job.local else 1
+        summary.pace_reason = rounds.pacer.reason if rounds.pacer else ""
     for name in sorted(sites, key=natural_order):
         site = sites[name]
         known = dict(vars(site))

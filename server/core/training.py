@@ -85,6 +85,7 @@ class Training(Machine[Phase]):
             "exited": self._departures.exited if self._departures.stopped_the_run else {},
             "all_sites_round": self._departures.all_sites_round,
             "seconds": rounds.seconds,
+            "exchanges": rounds.exchanges,
             "discarded_updates": rounds.discarded_updates,
             "peak_norms": rounds.peak_norms,
             "stopped": end is not None,
@@ -194,6 +195,7 @@ class Training(Machine[Phase]):
     def _advance(self, now: float) -> None:
         if self.stage is Phase.RECOVERING and self.recovery.finished(now):
             self.recovery.conclude()
+            self.rounds.exchanges += self.recovery.replayed_rounds
             self.move("recovered")
         if self.stage in (Phase.GATHERING, Phase.TRAINING):
             self._admit(now)
@@ -286,6 +288,8 @@ class Training(Machine[Phase]):
         self._broadcast(held[leader], now)
         if self.run.state.carried.statistics_round == self._round:
             self._peers.warn(batch_norm.NOTICE)
+        if self.rounds.pacer and (news := self.rounds.pacer.take_news()):
+            self._peers.note(f"from step {self._round + 1}, {news}")
 
     def _broadcast(self, adopted: HeldUpdate | None, now: float) -> None:
         """Close the round with the step of `adopted` or, without one, only begin an epoch."""

@@ -4,8 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ef21.common import kernels
+from ef21.common.algorithm.excursion import SKETCH_SIZE
 from ef21.common.errors import ProtocolError
 from ef21.common.packing import packed_size
 from ef21.common.payload import Payload
@@ -37,6 +42,11 @@ class HeldUpdate:
     compression_error: float | None
     compute_seconds: float
     compress_seconds: float
+    steps: int
+    elastic: bool
+    exchange_seconds: float
+    sketch: NDArray[np.float32] | None
+    """These four describe local steps."""
     arrived: float
     payload: Payload | slice
     """The message, or where it lies in the spool."""
@@ -53,15 +63,15 @@ class Spool(Protocol):
 
 
 class Updates:
-    def __init__(self, manifest: Manifest, spool: Spool) -> None:
-        self._manifest = manifest
+    def __init__(self, manifest: Manifest, spool: Spool, *, local: bool) -> None:
+        self._manifest, self._local = manifest, local
         self._spool = spool
         self._size = 0
         self.held: dict[str, HeldUpdate] = {}
         """By worker, in order of arrival."""
 
     def hold(self, name: str, update: Update, now: float) -> None:
-        groups = self._manifest.groups
+        groups = 0 if self._local else self._manifest.groups
         sizes, decays = update.step_sizes[:], update.weight_decays[:] or [0.0] * groups
         finite = all(0 <= scalar < math.inf for scalar in sizes + decays)
         if not (finite and len(sizes) == len(decays) == groups):
@@ -72,6 +82,7 @@ class Updates:
         idle = frozenset(broadcasts.decode_idle(update.idle, self._manifest))
         new_buffers = buffers.decode(sent, self._manifest) if (sent := update.buffers) else {}
         decoded = vectors.decode(update.vector, self._manifest.layout.size)
+        sketch = _decode_sketch(update.sketch) if self._local else None
         self._size += packed_size(decoded)
         spooled = self._size > MEMORY_BYTES
         error = update.compression_error if update.HasField("compression_error") else math.nan
@@ -91,6 +102,10 @@ class Updates:
             compression_error=error if math.isfinite(error) else None,
             compute_seconds=update.compute_microseconds / 1e6,
             compress_seconds=update.compress_microseconds / 1e6,
+            steps=update.steps,
+            elastic=update.elastic,
+            exchange_seconds=update.exchange_microseconds / 1e6,
+            sketch=sketch,
             arrived=now,
             payload=self._spool.write(update.vector.SerializeToString()) if spooled else decoded,
         )
@@ -109,3 +124,11 @@ class Updates:
         if self._size > MEMORY_BYTES:
             self._spool.clear()
         self.held, self._size = {}, 0
+
+
+def _decode_sketch(vector: Vector) -> NDArray[np.float32]:
+    sketch = torch.zeros(SKETCH_SIZE, dtype=torch.float32, device="cpu")
+    kernels.add(sketch, vectors.decode(vector, SKETCH_SIZE))
+    if not kernels.all_finite([sketch]):
+        raise ProtocolError("a sketch holds a number that is not finite")
+    return sketch.numpy()

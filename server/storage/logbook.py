@@ -53,7 +53,7 @@ class Logbook:
                 if (
                     self._reported.get((worker, series.name), -1)
                     < number
-                    <= self._coordinator.round
+                    <= self._coordinator.furthest_step
                 ):
                     self._reported[worker, series.name] = number
                     self._metrics.add(number, worker, series.name, value, count)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ef21 import ddp
     from ef21.lab.simulator import simulate
     from ef21.worker.adapters.optimizer import Optimizer
+    from ef21.worker.adapters.wrapping import wrap
 
 __all__ = [
     "Diverged",
@@ -19,9 +20,14 @@ __all__ = [
     "RunStopped",
     "ddp",
     "simulate",
+    "wrap",
 ]
 
-_HOMES = {"Optimizer": "ef21.worker.adapters.optimizer", "simulate": "ef21.lab.simulator"}
+_HOMES = {
+    "Optimizer": "ef21.worker.adapters.optimizer",
+    "simulate": "ef21.lab.simulator",
+    "wrap": "ef21.worker.adapters.wrapping",
+}
 
 
 def __getattr__(name: str) -> Any:

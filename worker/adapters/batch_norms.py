@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ef21.common.algorithm.buffers import BUFFER_ROUNDS
+from ef21.common.algorithm.schedules import passes
 from ef21.v1.model_pb2 import TensorSpec
 from ef21.worker.adapters.sampling_noise import NoiseProbe
 from ef21.worker.adapters.torch_internals import AnyBatchNorm
@@ -34,9 +35,9 @@ class BatchNorms:
         self._holds: list[_Hold] = []
         self._probes: dict[AnyBatchNorm, tuple[NoiseProbe, RemovableHandle]] = {}
 
-    def follow(self, done: int, *, fixed: bool) -> None:
-        """Prepare for the round after `done`."""
-        if done not in _CATCH_UP_ROUNDS:
+    def follow(self, done: int, step: int, *, fixed: bool) -> None:
+        """Prepare for the step after `step`, in the round after `done`."""
+        if step not in _CATCH_UP_ROUNDS:
             self._restore_momenta()
         elif not self._momenta:
             self._momenta = {layer: layer.momentum for layer in self._layers}
@@ -44,7 +45,7 @@ class BatchNorms:
                 layer.momentum = _first_momentum(momentum)
         if fixed and not self._holds:
             self._holds = list(map(_Hold, self._layers))
-        if fixed or (done + 1) % BUFFER_ROUNDS:
+        if fixed or not passes(BUFFER_ROUNDS, done, step + 1):
             self._remove_probes()
         elif not self._probes:
             for layer in self._layers:

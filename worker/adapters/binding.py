@@ -1,7 +1,8 @@
 """A torch module as the core's `Model`, which ties its parameters to the flat vector x."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -68,6 +69,30 @@ class Binding:
         # The kernels write to x behind autograd's back, which must still refuse a stale graph.
         torch.autograd.graph.increment_version(self.parameters)
         self._versions = write_counts(self.parameters)
+
+    def collect(self) -> None:
+        """Take into x what another optimizer has done to the parameters that are copies."""
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            if parameter.data_ptr() == view.data_ptr():
+                continue
+            if parameter.itemsize < view.itemsize:
+                # Only the change, so that x keeps the digits that the parameter has no room for.
+                view += parameter.detach().to(view) - view.to(parameter.dtype)
+            else:
+                view.copy_(parameter.detach())
+        self.publish()
+
+    @contextmanager
+    def holding(self, weights: Tensor) -> Iterator[None]:
+        """Lend the model other weights."""
+        own = self.x.clone()
+        try:
+            self.x.copy_(weights)
+            self.publish()
+            yield
+        finally:
+            self.x.copy_(own)
+            self.publish()
 
     def edited(self) -> str | None:
         """A trained tensor that has been written to since `publish`, unless through `.data`."""

@@ -26,17 +26,11 @@ class Edits:
 
     def need_checksum(self, done: int) -> bool:
         """Call before each step. True means that x may no longer be the master's."""
-        self._steps += 1
-        # A frozen model may have thousands of tensors, so they are looked at ever more rarely.
-        if self._steps.bit_count() == 1 and not self._moving:
-            self._watch_frozen()
+        self.watch_frozen()
         if (name := self._binding.edited()) is None:
             return False
         if not done:
-            raise InputError(
-                f"{name} was changed after the optimizer was made; load or initialize the "
-                "weights first, since the run starts from those that the optimizer finds"
-            )
+            require_unedited(self._binding)
         if self._last_checked is None:
             log.warning(
                 "%s was written to outside the optimizer. All sites train one model, so the "
@@ -48,7 +42,11 @@ class Edits:
         self._last_checked = done
         return True
 
-    def _watch_frozen(self) -> None:
+    def watch_frozen(self) -> None:
+        """A frozen model may have thousands of tensors, so they are looked at ever more rarely."""
+        self._steps += 1
+        if self._steps.bit_count() > 1 or self._moving:
+            return
         self._moving = self._binding.moving_frozen()
         if self._moving:
             log.warning(
@@ -57,6 +55,15 @@ class Edits:
                 "buffers",
                 listing(self._moving, _MOST_NAMES),
             )
+
+
+def require_unedited(binding: Binding) -> None:
+    """Call before the run's first step."""
+    if name := binding.edited():
+        raise InputError(
+            f"{name} was changed after the optimizer was made; load or initialize the "
+            "weights first, since the run starts from those that the optimizer finds"
+        )
 
 
 def announce_start(follower: Follower) -> None:

@@ -30,12 +30,20 @@ def usable(
     return gradient
 
 
+def unscale(binding: Binding, scale: Tensor) -> None:
+    """Divide the gradients where they are, for an optimizer that reads them there."""
+    inverse = 1 / float(scale)
+    for parameter in binding.parameters:
+        if parameter.grad is not None:
+            parameter.grad.detach().mul_(inverse)
+
+
 class PreviousPoint:
     """The x of this worker's last step, for methods that need a second gradient there."""
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
-        self.x = binding.x.clone()
+        self.x: Tensor | None = None
 
     def gradient(self, closure: Callable[[], Any] | None) -> Gradient | None:
         """Run the closure at the previous x, and leave the random state as it was for its rerun."""
@@ -48,15 +56,12 @@ class PreviousPoint:
         buffers = binding.buffers()
         devices = binding.accelerators
         kind = devices[0].type if devices else "cuda"
-        binding.x.copy_(self.x)
-        binding.publish()
         try:
-            with torch.enable_grad(), torch.random.fork_rng(devices, device_type=kind):
-                closure()
-            gradient = usable(binding, None, None, Update())
+            with binding.holding(current if self.x is None else self.x):
+                with torch.enable_grad(), torch.random.fork_rng(devices, device_type=kind):
+                    closure()
+                gradient = usable(binding, None, None, Update())
         finally:
-            binding.x.copy_(current)
-            binding.publish()
             binding.load(buffers)
             self.x = current
         return None if gradient is None else [piece.clone() for piece in gradient]

@@ -3,7 +3,7 @@
 import difflib
 import os
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ef21.common import methods
 from ef21.common.errors import InputError
@@ -38,6 +38,8 @@ class Keywords(TypedDict, total=False):
     uplink: str
     downlink: str
     value_bits: int
+    local_steps: int | Literal["auto"]
+    lag: int
     rule: str
     size: float
     schedule: str

@@ -1,48 +1,50 @@
 """`ef21.Optimizer`: the one worker implementation."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, SupportsFloat, TypeVar, Unpack
+from typing import Any, Protocol, Self, SupportsFloat, TypeVar, Unpack
 
-import torch
 from torch import Tensor, nn
 
 from ef21.common import kernels
 from ef21.common.errors import InputError, RunEnded
-from ef21.common.methods.base import Observation
 from ef21.common.settings.job import Job
 from ef21.common.warm_up import load_kernels
-from ef21.v1.master_pb2 import Upstream
-from ef21.worker.adapters import (
-    edits,
-    gradients,
-    open_sessions,
-    proposals,
-    state_dicts,
-    torch_internals,
-)
+from ef21.worker.adapters import edits, open_sessions, proposals, state_dicts, torch_internals
 from ef21.worker.adapters.binding import Binding
+from ef21.worker.adapters.every_step import EveryStep
 from ef21.worker.adapters.keywords import Keywords, open_link
+from ef21.worker.adapters.local_steps import JobRule, LocalSteps
 from ef21.worker.adapters.loop_position import LoopPosition
-from ef21.worker.adapters.schedulers import Schedulers
 from ef21.worker.core.participant import Holdings
 from ef21.worker.storage import home
 from ef21.worker.transport.link import Link
+from ef21.worker.transport.local_session import LocalSession
 from ef21.worker.transport.session import Session
 
 Batch = TypeVar("Batch")
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 
+class Steps(Protocol):
+    """What `step()` does: `EveryStep` or `LocalSteps`."""
+
+    def step(self, closure: Callable[[], Any] | None) -> Any: ...
+
+
 class Optimizer(torch_internals.BaseOptimizer):
     """Trains `model` together with the other workers of a master.
 
     The constructor joins the run and returns when it starts, with the shared weights in `model`.
-    Each `step()` is one round. `params` gives parameter groups, each with its own `lr` and
-    `weight_decay`, and `samples` is the size of this worker's shard.
+    `params` gives parameter groups, each with its own `lr` and `weight_decay`, and
+    `samples` is the size of this worker's shard.
     See docs/reference/optimizer.md.
     """
+
+    _session: Session
+    _showing_shared = False
 
     def __init__(
         self,
@@ -58,25 +60,29 @@ class Optimizer(torch_internals.BaseOptimizer):
                 "pass the model itself, as in ef21.Optimizer(model, lr=0.1), since its buffers "
                 "are shared too; parameter groups go in params="
             )
-        if samples is not None and not 0 < samples < 1 << 63:
-            raise InputError(f"samples is the size of this worker's shard, so not {samples}")
-        binding = self._bind(model, params)
+        holdings, binding = holdings_of(samples), self._bind(model, params)
         if lr is None and "size" not in keywords:
             lr = self.param_groups[0].get("lr")
-        self._join(open_link(keywords, lr), Holdings(int(samples or 0)), binding)
+        self._join(open_link(keywords, lr), holdings, binding)
 
     @classmethod
     def over(cls, link: Link, holdings: Holdings, model: nn.Module) -> Self:
-        """Join through an open link, as a worker does whose model depends on the job."""
+        """Join through an open link, as a worker does whose model and loop depend on the job."""
         optimizer = cls.__new__(cls)
         with link.closing_on_failure():
             binding = optimizer._bind(model, None)
         optimizer._join(link, holdings, binding)
+        optimizer._session.elastic = True
         return optimizer
 
     @property
     def round(self) -> int:
-        """How many rounds the run has completed."""
+        """How many of the run's steps are done. Without local steps, each is a round."""
+        return self._session.participant.step
+
+    @property
+    def shared_round(self) -> int:
+        """The step that the shared weights stand at, which under local steps is an earlier one."""
         return self._session.participant.round
 
     @property
@@ -87,65 +93,65 @@ class Optimizer(torch_internals.BaseOptimizer):
     @property
     def batch_share(self) -> float:
         """The part of its usual batch that `cluster.balance` advises for the next step."""
-        return self._session.participant.contributor.batch_share
+        return 1.0 if self.job.local else self._session.participant.contributor.batch_share
 
     @property
     def name(self) -> str:
         return self._link.greeting.name
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Play one round, after which the model holds the shared x.
+        """Play one round, after which the model holds the shared x, or take one local step.
 
-        A batch whose gradient is not finite is skipped, and the round goes ahead without it.
+        A batch whose gradient is not finite is skipped, and the run goes ahead without it.
         """
-        session, binding, message = self._session, self._binding, Upstream()
-        open_sessions.note_use(session)
-        if session.interrupted:
-            session.wait()
-        state, update, job = session.participant.follower.state, message.update, self.job
-        done = state.round
-        update.verify = self._edits.need_checksum(done)
-        previous = self._previous.gradient(closure) if self._previous else None
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        gradient = None
-        if previous is not None or not self._previous:
-            gradient = gradients.usable(binding, *torch_internals.loss_scaling(self), update)
+        open_sessions.note_use(self._session)
+        if self._session.interrupted:
+            self._session.wait()
+        if self._showing_shared:
+            raise InputError("step() cannot be called inside shared_weights()")
+        return self._steps.step(closure)
 
-        if job.step.size != self.defaults["lr"]:
-            proposals.adopt_step_size(self.param_groups, self.defaults, job.step.size)
-        self._schedulers.before_round(done, state.carried.scheduler_steps)
-        groups, skipped = self.param_groups[: state.manifest.groups], gradient is None
-        size, eta = proposals.propose(groups, job, done, update), proposals.eta(groups, job, done)
-        update.scheduler_steps, update.skipped = self._schedulers.steps, skipped
-        update.idle.extend(binding.idle())
-        update.eta = eta if job.step.recovers_gradient else 0
-        session.submit(Observation(gradient, eta, size, previous), message)
-        session.wait()
-        self._schedulers.after_round(state.round, state.carried.scheduler_steps, skipped=skipped)
-        return loss
+    def batches(
+        self, loader: Iterable[Batch], rounds: int | None = None, *, steps: int | None = None
+    ) -> Iterator[Batch]:
+        """Cycle `loader` until the run has completed `steps`, by default the job's `rounds`.
 
-    def batches(self, loader: Iterable[Batch], rounds: int | None = None) -> Iterator[Batch]:
-        """Cycle `loader` until the run has completed `rounds`, by default the job's.
-
-        Every worker thus ends on the same round, however small its shard.
+        Every worker thus ends on the same step, however small its shard, with the shared weights
+        in its model. `rounds` is another name for `steps`.
         """
-        if rounds is None and self.job.rounds is None:
-            raise InputError("batches() needs rounds, since the job sets none")
-        self._session.aim_at(rounds)
+        if None not in (rounds, steps) and rounds != steps:
+            raise InputError("rounds and steps are one setting; give only one of them")
+        if (end := rounds if steps is None else steps) is None and self.job.rounds is None:
+            raise InputError("batches() needs steps, since the job sets no rounds")
+        self._session.aim_at(end)
         try:
             self._session.wait()
             yield from self._loop.cycle(loader, lambda: not self._session.at_end)
         finally:
             self._session.end_loop()
 
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Put the shared weights in the model for a while, to evaluate or save them.
+
+        Between rounds of local steps it holds the site's own, which favour the site's data.
+        """
+        if self._showing_shared or not self.job.local:
+            yield
+            return
+        with self._binding.holding(self._session.participant.follower.state.replica.x):
+            self._showing_shared = True
+            try:
+                yield
+            finally:
+                self._showing_shared = False
+
     def log(self, *, count: int = 1, **metrics: SupportsFloat) -> None:
         """Report means over `count` samples. The master shows them per worker and pooled."""
         if self._session.closed:
             raise RunEnded("log() must come before close()")
-        self._session.participant.reporter.log(self.round, metrics, count)
+        number = self.shared_round if self._showing_shared else self.round
+        self._session.participant.reporter.log(number, metrics, count)
 
     def export(self, path: str | Path) -> None:
         """Write the whole shared model as safetensors, frozen tensors included."""
@@ -156,7 +162,7 @@ class Optimizer(torch_internals.BaseOptimizer):
         self._link.stop()
 
     def close(self) -> None:
-        """Leave the run. The master finishes once all its workers have."""
+        """Leave the run, with the shared weights in the model. It ends once all workers have."""
         self._loop.release()
         try:
             with edits.announcing_end(self._session.participant.follower):
@@ -193,7 +199,7 @@ class Optimizer(torch_internals.BaseOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the groups and the momentum. The weights and g_i are the run's, and stay."""
-        own = state_dicts.views(self._binding, self._method)
+        own = dict(self.state)
         state_dicts.copy_into(own, self.param_groups, state_dict)
         # torch would round the state to each parameter's type, and replace its tensors.
         super().load_state_dict({**state_dict, "state": {}})
@@ -209,20 +215,42 @@ class Optimizer(torch_internals.BaseOptimizer):
     def _join(self, link: Link, holdings: Holdings, binding: Binding) -> None:
         self._link, self._binding, self._loop = link, binding, LoopPosition(binding.accelerators)
         with link.closing_on_failure():
-            self.defaults.update(proposals.defaults(link.join()))
+            job = link.join()
+            self._prepare(link)
             open_sessions.make_way(run=link.greeting.run)
-            load_kernels(link.greeting.job)
+            load_kernels(job)
             # A device's kernels are checked on first use, which should precede taking a seat.
             kernels.backend_for(binding.x)
-            self._session = Session(link, binding, holdings, self._loop)
-        for group in self.param_groups:
-            group.update(self.defaults | group)
-        self._session.start()
-        self._joined, self._method = True, link.participant.contributor.sender.method
+            kind = LocalSession if job.local else Session
+            self._session = kind(link, binding, holdings, self._loop_state)
+            self._steps = self._make_steps(binding)
+        self._session.start(self._load_loop_state)
+        self._joined = True
         if not (link.home and link.home.record):
             edits.announce_start(link.participant.follower)
-        self._schedulers, self._edits = Schedulers(self), edits.Edits(binding)
-        needs_previous = self._method.needs_previous_gradient
-        self._previous = gradients.PreviousPoint(binding) if needs_previous else None
-        self.state.update(state_dicts.views(binding, self._method))
         open_sessions.add(self._session)
+
+    def _prepare(self, link: Link) -> None:
+        """Act on the job, now that it is known."""
+        self.defaults.update(proposals.defaults(link.greeting.job))
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+
+    def _make_steps(self, binding: Binding) -> Steps:
+        if not isinstance(session := self._session, LocalSession):
+            self.state.update((steps := EveryStep(self, session, binding)).state)
+            return steps
+        self.state.update((rule := JobRule(self, session, binding)).state)
+        return LocalSteps(self, session, binding, rule)
+
+    def _loop_state(self) -> dict[str, Tensor]:
+        return self._loop.state()
+
+    def _load_loop_state(self, state: dict[str, Tensor]) -> None:
+        self._loop.load_state(state)
+
+
+def holdings_of(samples: int | None) -> Holdings:
+    if samples is not None and not 0 < samples < 1 << 63:
+        raise InputError(f"samples is the size of this worker's shard, so not {samples}")
+    return Holdings(int(samples or 0))

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ef21.common import methods
 from ef21.common.algorithm import schedules
 from ef21.common.errors import InputError
@@ -21,12 +23,13 @@ def defaults(job: Job) -> Group:
     return {"lr": step.size, "weight_decay": step.weight_decay, "momentum": 1 - job.method.eta}
 
 
-def adopt_step_size(groups: Sequence[Group], current: Group, size: float) -> None:
+def follow_step_size(optimizer: torch.optim.Optimizer, job: Job) -> None:
     """Follow a master that has resumed with another `step.size`, in the groups that use it."""
-    for group in groups:
-        if group["lr"] == current["lr"]:
-            group["lr"] = size
-    current["lr"] = size
+    if (before := optimizer.defaults["lr"]) != job.step.size:
+        for group in optimizer.param_groups:
+            if group["lr"] == before:
+                group["lr"] = job.step.size
+        optimizer.defaults["lr"] = job.step.size
 
 
 def check_group(group: Group) -> None:

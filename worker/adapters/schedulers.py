@@ -60,7 +60,7 @@ class Schedulers:
                 for candidate in gc.get_referrers(*_family(LRScheduler))
                 if issubclass(type(candidate), LRScheduler)
                 and not isinstance(candidate, ReduceLROnPlateau)
-                and _unwrapped(getattr(candidate, "optimizer", None)) is self._optimizer
+                and _groups(getattr(candidate, "optimizer", None)) is self._optimizer.param_groups
             ]
             inner = {id(part) for scheduler in found for part in inner_schedulers(scheduler)}
             self._found = [scheduler for scheduler in found if id(scheduler) not in inner]
@@ -72,9 +72,9 @@ def _family(kind: type) -> list[type]:
     return [kind, *(heir for child in children for heir in _family(child))]
 
 
-def _unwrapped(optimizer: Any) -> Any:
-    """Accelerate and Lightning hand a scheduler their wrapper of the optimizer."""
-    return getattr(optimizer, "optimizer", optimizer)
+def _groups(optimizer: Any) -> Any:
+    """An optimizer and its wrappers, such as Accelerate's, Lightning's and ours, share one list."""
+    return getattr(optimizer, "param_groups", None)
 
 
 def _steps(scheduler: LRScheduler) -> int:

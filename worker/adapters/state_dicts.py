@@ -6,17 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from ef21.common.errors import InputError
-from ef21.common.methods.base import Method
 from ef21.worker.adapters.binding import Binding
 
 State = Mapping[Tensor, dict[str, Tensor]]
 
 
-def views(binding: Binding, method: Method) -> State:
-    """All but g_i, which must stay what the master has been told."""
+def views(binding: Binding, vectors: Mapping[str, Tensor]) -> State:
+    """Of those that have an entry for each weight."""
     state: State = {parameter: {} for parameter in binding.parameters}
-    for name, vector in method.state.items():
-        if name != "estimate":
+    for name, vector in vectors.items():
+        if vector.shape == binding.x.shape:
             pieces = binding.manifest.layout.split(vector)
             for parameter, piece in zip(binding.parameters, pieces, strict=True):
                 state[parameter][name] = piece.view(parameter.shape)
@@ -37,7 +36,7 @@ def copy_into(state: State, groups: list[dict[str, Any]], saved: dict[str, Any])
             if value is None or value.shape != view.shape or not value.isfinite().all():
                 raise InputError(
                     f"the state_dict has no finite {name!r} of shape {list(view.shape)} for "
-                    f"parameter {key}; it must come from ef21.Optimizer, with this model and method"
+                    f"parameter {key}; it must come from ef21, with this model and method"
                 )
             pairs.append((view, value))
     for view, value in pairs:

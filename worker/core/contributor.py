@@ -3,6 +3,7 @@
 import torch
 
 from ef21.common.algorithm.buffers import BUFFER_ROUNDS
+from ef21.common.algorithm.schedules import passes
 from ef21.common.algorithm.sender import Sender, uplink_for
 from ef21.common.methods.base import Observation
 from ef21.common.methods.channel import Outbox
@@ -30,12 +31,13 @@ class Contributor:
         """The update that g_i holds and no broadcast has confirmed yet."""
         self.batch_share = 1.0
         self._last: tuple[Observation, Update, bool] | None = None
-        """What it has contributed to the open round."""
+        self._last_after = 0
+        """What it has contributed to the open round, and the round that this follows."""
 
     @property
     def owes_again(self) -> bool:
         """Its last update was discarded, and the round that it was for is still open."""
-        unplayed = self._last is not None and self._last[1].round == self._state.round + 1
+        unplayed = self._last is not None and self._last_after == self._state.round
         return unplayed and self.pending is None
 
     def contribute(self, observation: Observation, update: Update, *, last: bool) -> None:
@@ -43,6 +45,7 @@ class Contributor:
         self.sender.keep(update.idle)
         self._make(observation, update, last=last)
         self._last = Observation(None, observation.eta, observation.step_size), update, last
+        self._last_after = self._state.round
 
     def again(self) -> Upstream:
         """Send anew what the discarded update held. Its gradient is already in the momentum."""
@@ -77,15 +80,16 @@ class Contributor:
         assert self.pending is None
         assert self.sequence is not None, "g_i predates the epoch"
         (done, epoch), outbox, shared = self._state.position, self.outbox, self._state.extras
-        outbox.measure = measure = done % ERROR_ROUNDS == 0
+        number = max(update.round, done + 1)
+        outbox.measure = measure = passes(ERROR_ROUNDS, done - 1, number - 1)
         self.sender.send(observation, done)
         vectors.encode(outbox.take(), update.vector)
         if measure and outbox.error is not None:
             update.compression_error = outbox.error
         if update.skipped:
             self._model.mend_buffers(shared)
-        if last or (done + 1) % BUFFER_ROUNDS == 0:
+        if last or passes(BUFFER_ROUNDS, done, number):
             changed = self._model.changed_buffers(shared)
             update.buffers.extend(buffers.encode(changed, self._model.batch_norms.noise()))
-        update.epoch, update.sequence, update.round = epoch, self.sequence + 1, done + 1
+        update.epoch, update.sequence, update.round = epoch, self.sequence + 1, number
         self.resume(update.sequence, update)

@@ -44,7 +44,9 @@ class Follower(Machine[Weights]):
     def __init__(self, job: Job, model: Model) -> None:
         super().__init__(TRANSITIONS, Weights.OWN)
         self.model = model
-        self.state = SharedState(model.manifest, Replica(model.manifest.layout, job.step, model.x))
+        # Under local steps the model goes its own way between rounds.
+        x = model.x.clone() if job.local else model.x
+        self.state = SharedState(model.manifest, Replica(model.manifest.layout, job.shared_step, x))
         self.state.extras = model.buffers()
         self.snapshot = Snapshot()
         """The last that it has begun to download."""
@@ -109,10 +111,11 @@ class Follower(Machine[Weights]):
             state.history.forget_before(Position.decode(broadcast.checkpoint))
         self.follow_batch_norms()
 
-    def follow_batch_norms(self) -> None:
+    def follow_batch_norms(self, step: int | None = None) -> None:
+        """Prepare for the step after this one, which by default is the replica's."""
         if self.state.manifest.buffers:
-            fixed = self.state.carried.statistics_round > 0
-            self.model.batch_norms.follow(self.state.round, fixed=fixed)
+            done, fixed = self.state.round, self.state.carried.statistics_round > 0
+            self.model.batch_norms.follow(done, done if step is None else step, fixed=fixed)
 
     def finish(self, finish: Finish) -> None:
         self.state.set_buffers(buffers.decode(finish.buffers, self.state.manifest))

@@ -11,10 +11,13 @@ from ef21.common.protocol.manifest import Manifest
 class Model(Protocol):
     manifest: Manifest
     x: Tensor
-    """The trained weights as one float32 vector, which the core moves."""
+    """The trained weights as one float32 vector, which the core moves: x, or a site's own y."""
 
     def publish(self) -> None:
         """Make the model's parameters equal x."""
+
+    def edited(self) -> str | None:
+        """A trained tensor that has been written to since `publish`."""
 
     def tensor(self, name: str) -> Tensor:
         """A buffer or a frozen parameter."""
@@ -41,7 +44,7 @@ class Model(Protocol):
 
 
 class Normalization(Protocol):
-    def follow(self, done: int, *, fixed: bool) -> None: ...
+    def follow(self, done: int, step: int, *, fixed: bool) -> None: ...
 
     def noise(self) -> dict[int, float]: ...
 

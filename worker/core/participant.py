@@ -30,6 +30,7 @@ from ef21.v1.round_pb2 import Broadcast
 from ef21.worker.core.contributor import Contributor
 from ef21.worker.core.follower import Follower, Weights
 from ef21.worker.core.greeting import Greeting
+from ef21.worker.core.local_rounds import LocalRounds
 from ef21.worker.core.model import Model
 from ef21.worker.core.reporting import Reporter
 
@@ -87,6 +88,7 @@ class Participant(Machine[Stage]):
     def __init__(self, greeting: Greeting) -> None:
         super().__init__(TRANSITIONS, Stage.OFFLINE)
         self.greeting, self.reporter = greeting, Reporter()
+        self.local: LocalRounds | None = None
         self.profiles: dict[str, str] | None = None
         self.departure: Leave | None = None
         self.finish: Finish | None = None
@@ -98,6 +100,11 @@ class Participant(Machine[Stage]):
     @property
     def round(self) -> int:
         return self.follower.state.round if self._holdings else 0
+
+    @property
+    def step(self) -> int:
+        """The steps that the loop has come, which only local steps take past the round."""
+        return self.local.step if self.local else self.round
 
     @property
     def agreement(self) -> str:
@@ -126,6 +133,8 @@ class Participant(Machine[Stage]):
         seed = greeting.job.seed + 1 + (place if greeting.index is None else greeting.index)
         self.follower = Follower(greeting.job, model)
         self.contributor = Contributor(greeting.id, greeting.job, self.follower, seed)
+        if greeting.job.local:
+            self.local = LocalRounds(self.follower, self.contributor)
 
     def register(self) -> Iterable[Upstream]:
         if self.stage is not Stage.WELCOMED or (data := self._holdings) is None:
@@ -146,7 +155,7 @@ class Participant(Machine[Stage]):
         if online := self.stage in UP_TO_DATE:
             self.reporter.confirm()
         self.contributor.contribute(observation, message.update, last=last)
-        return [*self.reporter.due(self.round, now), message] if online else ()
+        return [*self.reporter.due(self.step, now), message] if online else ()
 
     def leave(self, *, unfinished: bool) -> Iterable[Upstream]:
         """Say that the loop has ended, now or as soon as the master can be told."""
@@ -158,6 +167,8 @@ class Participant(Machine[Stage]):
         self.follower.move("lose")
         self.contributor.outbox.discard()
         self.contributor.resume(None, None)
+        if self.local:
+            self.local.start_over()
 
     def receive(self, message: Downstream) -> Iterable[Upstream]:
         """Raises `TryAgain` to ask for a new connection."""

@@ -13,6 +13,7 @@ from ef21.v1.master_pb2 import Register
 from ef21.v1.round_pb2 import Update
 from ef21.worker.core.follower import Weights
 from ef21.worker.core.greeting import Identity
+from ef21.worker.core.local_rounds import Place
 from ef21.worker.core.participant import Participant
 
 
@@ -21,6 +22,7 @@ class WorkerRecord(Identity):
     uplink: str
     follows_estimate: bool = False
     """Under the dense downlink, release 0.1.0 kept x up to date but no other shared vector."""
+    place: Place | None = None
 
 
 def read_record(folder: RunFolder) -> WorkerRecord | None:
@@ -43,6 +45,7 @@ def save(folder: RunFolder, participant: Participant, loop: dict[str, Tensor]) -
         sequence=contributor.sequence,
         uplink=contributor.job.method.uplink,
         follows_estimate=True,
+        place=participant.local.place if participant.local else None,
     )
     state, pending = follower.state, contributor.pending
     tensors = (
@@ -79,6 +82,8 @@ def restore(folder: RunFolder, participant: Participant) -> dict[str, Tensor]:
         follower.adopt({spec.name: spec.digest for spec in saved.frozen if spec.name in own})
         pending = as_bytes(file.tensor("pending"))
         contributor.resume(record.sequence, Update.FromString(pending) if pending else None)
+        if participant.local and record.place:
+            participant.local.place = record.place
         if method.downlink == "dense" and not record.follows_estimate:
             participant.distrust()
         return file.group("loop/")

@@ -21,7 +21,8 @@ from ef21.v1.master_pb2 import Downstream, Progress, Upstream
 _TICK_SECONDS = 0.1
 _FLUSH_SECONDS = 0.5
 _HEARTBEAT_BYTES = 2
-_FRAMES_AHEAD = 2
+_FRAMES_AHEAD = 256
+"""Up to 64 MiB, so that a broadcast can arrive while the caller computes."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,15 @@ class Connection:
         self.progress_seconds = silence
         """How often it tells the master that a download is advancing."""
         self.round = 0
+        self.arrived = 0.0
+        """When the last frame that was taken had come in."""
         self._endpoint = endpoint
         self._returning = returning
         self._assembler = frames.Assembler(Downstream)
         self._book = None if ledger is None else _Bookkeeper(ledger)
         self._last_sent = time.monotonic()
         self._outbox: SimpleQueue[Iterable[frames.Encoded] | None] = SimpleQueue()
-        self._inbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[bytes, float] | None] = SimpleQueue()
         self._taken: SimpleQueue[None] = SimpleQueue()
         self._failure: Exception | None = None
         """What `receive` raises from now on, whatever has arrived."""
@@ -82,9 +85,7 @@ class Connection:
         """An interruption may lose a message, after which only `send` and `close` are of use."""
         while True:
             frame = self._next_frame()
-            quiet = time.monotonic() - self._last_sent >= self.progress_seconds
-            if quiet and len(frame) > _HEARTBEAT_BYTES:
-                self.send([Upstream(progress=Progress())])
+            self._show_progress(frame)
             if assembled := self._assembler.feed(frame, MAX_MESSAGE_BYTES):
                 if self._book is not None:
                     entry = frames.classify(*assembled, self.round, returning=self._returning)
@@ -123,20 +124,21 @@ class Connection:
         waited = 0.0
         while self._failure is None:
             try:
-                frame = self._inbox.get(timeout=_TICK_SECONDS)
+                item = self._inbox.get(timeout=_TICK_SECONDS)
             except Empty:
                 if (waited := waited + _TICK_SECONDS) > self.silence:
                     silent = f"no answer in {self.silence:.0f} s"
                     self.abort(channels.with_route(silent, self._endpoint.address))
                 continue
-            if frame is not None:
+            if item is not None:
                 self._taken.put(None)
+                frame, self.arrived = item
                 return frame
             self._failure = self._failure or self._ending
         raise self._failure
 
     def _converse(self) -> None:
-        """Little is read ahead, so a receiver that falls behind holds the sender back."""
+        """Only so much is read ahead, so a receiver that falls far behind holds the sender back."""
         endpoint = self._endpoint
         try:
             train: Any = self._channel.stream_stream(channels.TRAIN)
@@ -147,11 +149,17 @@ class Connection:
         self._call.add_done_callback(self._note_status)
         with suppress(grpc.RpcError):
             for count, frame in enumerate(self._call, 1):
-                self._inbox.put(frame)
+                self._inbox.put((frame, time.perf_counter()))
+                self._show_progress(frame)
                 if count >= _FRAMES_AHEAD and not self._closed:
                     self._taken.get()
         self._ending = channels.explain(self._call, endpoint.address, insecure=endpoint.insecure)
         self._inbox.put(None)
+
+    def _show_progress(self, frame: bytes) -> None:
+        quiet = time.monotonic() - self._last_sent >= self.progress_seconds
+        if quiet and len(frame) > _HEARTBEAT_BYTES:
+            self.send([Upstream(progress=Progress())])
 
     def _note_status(self, call: grpc.Call) -> None:
         self._cut = call.code() != grpc.StatusCode.OK

@@ -34,6 +34,8 @@ class Link:
         self.greeting = Greeting(introduction, socket.gethostname(), before, random.SystemRandom())
         self.participant = Participant(self.greeting)
         self.stopping = self._waiting = self._greeted = False
+        self.arrived = 0.0
+        """When the last message that it has followed had arrived whole."""
         self._connection: Connection | None = None
 
     def join(self) -> Job:
@@ -61,7 +63,7 @@ class Link:
                 connection = self._connection or self._dial()
                 message, self._waiting = connection.receive(), False
                 connection.send(participant.receive(message))
-                connection.round = participant.round
+                connection.round, self.arrived = participant.round, connection.arrived
             except TryAgain as cause:
                 self._drop(cause)
 

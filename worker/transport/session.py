@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor
 
@@ -22,12 +21,8 @@ from ef21.worker.transport.link import Link
 log = logging.getLogger("ef21")
 
 
-class Loop(Protocol):
-    """The training loop's own state: its place in the data, and its random state."""
-
-    def state(self) -> dict[str, Tensor]: ...
-
-    def load_state(self, state: dict[str, Tensor]) -> None: ...
+LoopState = dict[str, Tensor]
+"""The training loop's own: its place in the data, its random state and its own optimizer."""
 
 
 @dataclass(slots=True)
@@ -57,16 +52,21 @@ class Session:
     The caller's thread does all the work. While it is away, a second one keeps the link.
     """
 
-    def __init__(self, link: Link, model: Model, holdings: Holdings, loop: Loop) -> None:
+    def __init__(
+        self, link: Link, model: Model, holdings: Holdings, loop_state: Callable[[], LoopState]
+    ) -> None:
         self.link, self.participant = link, link.participant
-        self._model, self._loop = model, loop
+        self._model, self._loop_state = model, loop_state
         self.participant.attach(model, holdings)
         self.closed = self.interrupted = self._started = False
+        self.elastic = False
+        """The loop ends by the run's count of steps, so it may take fewer than the others."""
         self._horizon: int | None = None
         self._goal: int | None = None
         """The last horizon, which outlasts the loop."""
         self._guard = _Guard(threading.RLock(), self._fail)
         self._resumed = time.perf_counter()
+        """When the loop began on its next update, plus the time that it has waited since."""
 
     @property
     def at_end(self) -> bool:
@@ -76,11 +76,11 @@ class Session:
     def busy(self) -> bool:
         return self._guard.depth > 0
 
-    def start(self) -> None:
+    def start(self, load_loop_state: Callable[[LoopState], None]) -> None:
         """Wait for a seat, first completing the round in which this worker was stopped."""
         with self._guard:
             if (home := self.link.home) and home.record:
-                self._loop.load_state(saved_state.restore(home.folder, self.participant))
+                load_loop_state(saved_state.restore(home.folder, self.participant))
             self.link.send(self.participant.register())
             self.wait()
         self._started = True
@@ -88,34 +88,39 @@ class Session:
 
     def aim_at(self, horizon: int | None) -> None:
         """State the round at which a loop means to end, if it is not the job's last."""
-        self._horizon = self._goal = horizon
+        self._horizon, self._goal, self.elastic = horizon, horizon, True
 
     def end_loop(self) -> None:
-        self._horizon = None
+        self._horizon, self.elastic = None, False
 
-    def submit(self, observation: Observation, message: Upstream) -> None:
-        """Complete the update in `message`, and start it on its way."""
-        participant, done, began = self.participant, self.participant.round, time.perf_counter()
-        if self._ends_by(done):
+    def require_open(self) -> None:
+        if self._ends_by(done := self.participant.round):
             self.close()
             raise RunEnded(f"the run has ended, after {done} rounds")
         if self.closed:
             raise RunEnded(
                 f"this optimizer left the run after {done} rounds; make a new one to join again"
             )
+
+    def submit(self, observation: Observation, message: Upstream) -> None:
+        """Complete the update in `message`, and start it on its way."""
+        participant, began = self.participant, time.perf_counter()
+        self.require_open()
+        last = self._ends_by(max(participant.round + 1, message.update.round))
         with self._guard:
             try:
-                due = participant.submit(observation, message, began, last=self._ends_by(done + 1))
+                due = participant.submit(observation, message, began, last=last)
                 message.update.compute_microseconds = round(1e6 * (began - self._resumed))
                 message.update.compress_microseconds = round(1e6 * (time.perf_counter() - began))
                 self.link.raise_if_stopping()
                 self.link.send(due)
             finally:
                 participant.contributor.outbox.deliver()
+        self._resumed = time.perf_counter()
 
     def wait(self) -> None:
         """Follow the broadcasts until this worker is due again, or the loop is at its end."""
-        participant = self.participant
+        participant, began = self.participant, time.perf_counter()
         if self.closed:
             return
         with self._guard:
@@ -127,7 +132,7 @@ class Session:
             )
         if self.closed and not self.at_end:
             raise RunEnded(f"the other workers ended the run, after {participant.round} rounds")
-        self._resumed = time.perf_counter()
+        self._resumed += time.perf_counter() - began
 
     def close(self, *, at_exit: bool = False) -> None:
         """Leave the run, and keep the results if there is a folder for them.
@@ -135,7 +140,7 @@ class Session:
         A loop that exits or is interrupted short of its end has not finished, and can be resumed.
         """
         ends = [end for end in (self._goal, self.link.greeting.job.rounds) if end is not None]
-        short = bool(ends) and self.participant.round < min(ends)
+        short = bool(ends) and self.participant.step < min(ends)
         if self.link.stopping and not self.closed and (short or not ends):
             self.abandon(RunStopped(1))
             raise RunStopped(1)
@@ -158,7 +163,7 @@ class Session:
                 return
             try:
                 if self.link.home is not None:
-                    saved_state.save(self.link.home.folder, self.participant, self._loop.state())
+                    saved_state.save(self.link.home.folder, self.participant, self._loop_state())
             finally:
                 self.link.close(flush=self.participant.finish is not None)
 
@@ -195,7 +200,7 @@ class Session:
                 home.keep_results(self.participant)
                 # A run that is trained further would otherwise reset a frozen copy, such as an EMA.
                 if (departure and departure.unfinished) or self._model.moving_frozen():
-                    saved_state.save(home.folder, self.participant, self._loop.state())
+                    saved_state.save(home.folder, self.participant, self._loop_state())
                 else:
                     home.folder.worker_state.unlink(missing_ok=True)
         finally:

@@ -29,7 +29,7 @@ def dot(first: Floats, second: Floats) -> float:
 def choose_step(peak: float, mean_square: float, bits: int) -> float:
     """The step for numbers of that peak: 0 if all codes would be zero, NaN if it is not finite.
 
-    At 4 bits the step follows the RMS, so that an outlier cannot round the bulk to zero. The
+    At 2 and 4 bits the step follows the RMS, so that an outlier cannot round the bulk to zero. The
     outlier gets a larger code instead, which entropy coding makes cheap.
     """
     if not peak < _LARGEST_PEAK:
@@ -39,6 +39,8 @@ def choose_step(peak: float, mean_square: float, bits: int) -> float:
     step = peak / (32767 if bits == 16 else 127)
     if bits == 4:
         step = max(step, min(peak / 7, 0.64 * np.sqrt(mean_square)))
+    elif bits == 2:
+        step = max(step, np.sqrt(mean_square))
     rounded = np.float64(np.float32(max(step, NEGLIGIBLE)))
     return rounded if peak > rounded / 2 else 0.0
 
@@ -50,7 +52,7 @@ def quantize(values: Floats, bits: int, codes: AnyCodes) -> float:
     for j in range(len(values)):
         largest = max(largest, magnitude(values[j]))
     peak = np.float64(np.int32(largest).view(np.float32))
-    mean_square = dot(values, values) / len(values) if bits == 4 and largest else 0.0
+    mean_square = dot(values, values) / len(values) if bits <= 4 and largest else 0.0
     step = choose_step(peak, mean_square, bits)
     if bits == 32:
         for j in range(len(values)):

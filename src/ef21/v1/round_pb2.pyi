@@ -90,6 +90,24 @@ Once the replica has applied a broadcast, the sender does this, in order:
      e takes it back, by adding c to e with weight 1. If the round has not moved on either, the
      next update takes in no gradient, but is not `skipped`, and idle tensors still go back to
      what they were before the discarded one.
+
+LOCAL STEPS
+
+Under `ef21-local` a round spans several steps, and is numbered by the last of them. So a
+broadcast's `round` may be any number above the replica's. The replica's rule is `nesterov`,
+whatever the job's, with each step's own `fade`, and remains = 1.
+
+A worker moves weights y of its own, by any optimizer. It keeps an anchor, which starts as y, and
+the error e, which it treats as the senders above do. With the last Course that it was sent:
+
+  1. Once it has come `steps` steps past the replica's round, or its loop has ended:
+       e = e + w * (anchor - y), anchor = y, c = C(e), and c is added to e with weight -1
+     w is 1, unless an Allowance has let it take only the share 1 / w of those steps.
+  2. It takes `lag` more steps. Then it waits until it could make another update, and, with the
+     Course that has come meanwhile:
+       y = y - anchor, anchor = x - trust * e, y = y + anchor
+
+None of this need have the same bits on two machines.
 """
 
 import builtins
@@ -149,12 +167,16 @@ class Update(google.protobuf.message.Message):
     VERIFY_FIELD_NUMBER: builtins.int
     BIAS_NORM_FIELD_NUMBER: builtins.int
     ETA_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    SKETCH_FIELD_NUMBER: builtins.int
+    ELASTIC_FIELD_NUMBER: builtins.int
+    EXCHANGE_MICROSECONDS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     sequence: builtins.int
     """Counts from 1 in each epoch."""
     round: builtins.int
-    """The round it was made for: the replica's, plus 1. Under a deadline it may be applied in a later
-    one, and the master then fades it as its sender has.
+    """The round it was made for: the replica's, plus 1, or plus the local steps. Under a deadline it
+    may be applied in a later one, and the master then fades it as its sender has.
     """
     scheduler_steps: builtins.int
     """How often the worker's learning-rate scheduler has stepped, if it has one."""
@@ -174,6 +196,12 @@ class Update(google.protobuf.message.Message):
     """The eta of this update, under `nesterov` and `adam`, from 2^-20 to 1. It is adopted with the
     step sizes.
     """
+    steps: builtins.int
+    """The rest describe local steps. First, how many the worker took."""
+    elastic: builtins.bool
+    """Its loop follows the run's count of steps, so it would obey an Allowance."""
+    exchange_microseconds: builtins.int
+    """From the leaving of its previous update to the arrival of that one's broadcast, or 0."""
     @property
     def vector(self) -> ef21.v1.vector_pb2.Vector:
         """The message c."""
@@ -182,6 +210,7 @@ class Update(google.protobuf.message.Message):
     def step_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The step size and weight decay that the worker expects, per parameter group. No decays
         means zeros. The master adopts one worker's, and the others' must be within 1 part in 10^5.
+        An update of local steps has neither.
 
         Unless the worker's loop sets its own, they are `step.size` * f and `step.weight_decay`. With
         t = round - 1 and w = `step.warmup`, f = (t + 1) / w while t < w. Then, with
@@ -193,13 +222,20 @@ class Update(google.protobuf.message.Message):
     def weight_decays(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def buffers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[ef21.v1.model_pb2.Buffer]:
-        """The buffers whose bytes differ from their shared values, if `round` is a multiple of 50 or the
-        worker knows it to be its last. One that a batch has made NaN is first reset to that value.
+        """The buffers whose bytes differ from their shared values, if the round reaches a multiple of 50
+        or is known to be the worker's last. One that a batch has made NaN is first reset to that value.
         """
 
     @property
     def idle(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The trained tensors that had no gradient, by their order in x, ascending."""
+
+    @property
+    def sketch(self) -> ef21.v1.vector_pb2.Vector:
+        """256 sums of 64 entries each of w * (anchor - y), from which the master learns how alike the
+        sites are. Read SHAKE-128 of `sketch` as little-endian signed 64-bit numbers. In turn, each
+        gives an entry, by its non-negative remainder modulo d, and the sign that the entry gets.
+        """
 
     def __init__(
         self,
@@ -221,9 +257,13 @@ class Update(google.protobuf.message.Message):
         verify: builtins.bool = ...,
         bias_norm: builtins.float = ...,
         eta: builtins.float = ...,
+        steps: builtins.int = ...,
+        sketch: ef21.v1.vector_pb2.Vector | None = ...,
+        elastic: builtins.bool = ...,
+        exchange_microseconds: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "compression_error", b"compression_error", "vector", b"vector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "bias_norm", b"bias_norm", "buffers", b"buffers", "compress_microseconds", b"compress_microseconds", "compression_error", b"compression_error", "compute_microseconds", b"compute_microseconds", "epoch", b"epoch", "eta", b"eta", "gradient_norm", b"gradient_norm", "idle", b"idle", "round", b"round", "scheduler_steps", b"scheduler_steps", "sequence", b"sequence", "skipped", b"skipped", "step_sizes", b"step_sizes", "vector", b"vector", "verify", b"verify", "weight_decays", b"weight_decays"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "compression_error", b"compression_error", "sketch", b"sketch", "vector", b"vector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "bias_norm", b"bias_norm", "buffers", b"buffers", "compress_microseconds", b"compress_microseconds", "compression_error", b"compression_error", "compute_microseconds", b"compute_microseconds", "elastic", b"elastic", "epoch", b"epoch", "eta", b"eta", "exchange_microseconds", b"exchange_microseconds", "gradient_norm", b"gradient_norm", "idle", b"idle", "round", b"round", "scheduler_steps", b"scheduler_steps", "sequence", b"sequence", "sketch", b"sketch", "skipped", b"skipped", "step_sizes", b"step_sizes", "steps", b"steps", "vector", b"vector", "verify", b"verify", "weight_decays", b"weight_decays"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_compression_error", b"_compression_error"]) -> typing.Literal["compression_error"] | None: ...
 
 global___Update = Update
@@ -306,7 +346,9 @@ global___Broadcast = Broadcast
 
 @typing.final
 class Allowance(google.protobuf.message.Message):
-    """Advice from `cluster.balance`. An update that ignores it is valid all the same."""
+    """Advice from `cluster.balance` or from `method.local_steps = "auto"`.
+    An update that ignores it is valid all the same.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -316,7 +358,7 @@ class Allowance(google.protobuf.message.Message):
     member: builtins.int
     """0 stands for every member."""
     batch_percent: builtins.int
-    """From 1 to 100, of the member's usual batch and of its compressor's usual bytes."""
+    """From 1 to 100, of the member's usual batch, or local steps, and of its compressor's bytes."""
     bytes_percent: builtins.int
     def __init__(
         self,
@@ -363,10 +405,13 @@ class Step(google.protobuf.message.Message):
     CORRECTION_FIELD_NUMBER: builtins.int
     IDLE_FIELD_NUMBER: builtins.int
     ETA_FIELD_NUMBER: builtins.int
+    FADE_FIELD_NUMBER: builtins.int
     correction: builtins.float
     """1 / (1 - beta^round), under `adamw`."""
     eta: builtins.float
     """As in Update."""
+    fade: builtins.float
+    """Under local steps it equals `eta`, and takes the place of the job's `step.fade`."""
     @property
     def rates(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """One for each parameter group. Under `normalized` they are already divided by the norm."""
@@ -387,8 +432,11 @@ class Step(google.protobuf.message.Message):
         correction: builtins.float = ...,
         idle: collections.abc.Iterable[builtins.int] | None = ...,
         eta: builtins.float = ...,
+        fade: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["correction", b"correction", "eta", b"eta", "idle", b"idle", "keeps", b"keeps", "rates", b"rates"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_fade", b"_fade", "fade", b"fade"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_fade", b"_fade", "correction", b"correction", "eta", b"eta", "fade", b"fade", "idle", b"idle", "keeps", b"keeps", "rates", b"rates"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_fade", b"_fade"]) -> typing.Literal["fade"] | None: ...
 
 global___Step = Step
 
@@ -423,18 +471,55 @@ class Carried(google.protobuf.message.Message):
 
     SCHEDULER_STEPS_FIELD_NUMBER: builtins.int
     STATISTICS_ROUND_FIELD_NUMBER: builtins.int
+    COURSE_FIELD_NUMBER: builtins.int
     scheduler_steps: builtins.int
     """The `scheduler_steps` of the update whose step sizes were last adopted."""
     statistics_round: builtins.int
     """The round that fixed the BatchNorm statistics, or 0. From then on a worker normalizes with
     the shared ones, and leaves them as they are.
     """
+    @property
+    def course(self) -> global___Course: ...
     def __init__(
         self,
         *,
         scheduler_steps: builtins.int = ...,
         statistics_round: builtins.int = ...,
+        course: global___Course | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["scheduler_steps", b"scheduler_steps", "statistics_round", b"statistics_round"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["course", b"course"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["course", b"course", "scheduler_steps", b"scheduler_steps", "statistics_round", b"statistics_round"]) -> None: ...
 
 global___Carried = Carried
+
+@typing.final
+class Course(google.protobuf.message.Message):
+    """How the next round of local steps is to go."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    LAG_FIELD_NUMBER: builtins.int
+    TRUST_FIELD_NUMBER: builtins.int
+    LIKENESS_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    """From 1 to 2^20."""
+    lag: builtins.int
+    """At most `steps`."""
+    trust: builtins.float
+    """From 0 to 1."""
+    likeness: builtins.float
+    """The master's running measure of the sites, once it has one. Workers need not read it."""
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        lag: builtins.int = ...,
+        trust: builtins.float = ...,
+        likeness: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_likeness", b"_likeness", "likeness", b"likeness"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_likeness", b"_likeness", "lag", b"lag", "likeness", b"likeness", "steps", b"steps", "trust", b"trust"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_likeness", b"_likeness"]) -> typing.Literal["likeness"] | None: ...
+
+global___Course = Course

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ef21.common import methods
 from ef21.common.errors import InputError
 from ef21.common.settings.choices import flatten
+from ef21.common.settings.job import LOCAL_METHOD
 from ef21.common.settings.resolve import check_compressors, resolve
 from ef21.worker.adapters.ddp.hook import Hook
 
@@ -60,6 +61,8 @@ def _check_method(name: str) -> None:
     if method.simulator_only:
         cause = "exact gradients" if method.needs_exact_gradient else "a model for each worker"
         raise InputError(f"{name} needs {cause}, so only the simulator runs it")
+    if name == LOCAL_METHOD:
+        raise InputError("a DDP hook runs at every step, so for local steps use ef21.wrap")
     if method.needs_previous_gradient:
         raise InputError(
             f"{name} needs two gradients of each batch, and a DDP hook sees one; use ef21.Optimizer"

@@ -1,0 +1,107 @@
+"""`method.local_steps = "auto"` on a live master: timing the workers, and choosing their pace."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ef21.common.algorithm import pacing
+from ef21.common.algorithm.outer import Course
+from ef21.common.algorithm.pacing import Pace, Timing
+from ef21.common.protocol.shares import Shares, encode
+from ef21.server.core.roster import Member
+from ef21.server.core.updates import HeldUpdate
+from ef21.v1.round_pb2 import Allowance
+
+_NEWS = 0.3
+"""The weight of one round in a running time."""
+_WORTH_CHANGING = 0.95
+_LEAST_SHARE, _SLOW = 0.25, 0.7
+"""A worker that keeps up with more than the latter share is left alone: timings are noisy."""
+_UPLOADS_IN_AN_EXCHANGE = 2.5
+_COMPRESSIONS_IN_OVERHEAD = 2
+
+
+@dataclass
+class _Timed:
+    timing: Timing
+    elastic: bool
+    held: float
+    """How long its last update waited here for the others."""
+
+
+class Pacer:
+    """It keeps nothing across a restart but the pace, which the broadcasts carry."""
+
+    def __init__(self) -> None:
+        self._timed: dict[int, _Timed] = {}
+        self.allowances: list[Allowance] = []
+        """Of the slow workers, who take fewer steps in a round."""
+        self.reason = ""
+        self._steps = self._announced = 0
+
+    def observe(
+        self,
+        held: Mapping[str, HeldUpdate],
+        members: Mapping[str, Member],
+        opened: float,
+        now: float,
+    ) -> None:
+        active = {member.id for member in members.values() if member.status == "active"}
+        for name, update in held.items():
+            before = self._timed.get(member := members[name].id)
+            timing = _measure(update, before, opened)
+            if before is not None:
+                pairs = zip(before.timing, timing, strict=True)
+                timing = Timing(*(old + _NEWS * (new - old) for old, new in pairs))
+            self._timed[member] = _Timed(timing, update.elastic, now - update.arrived)
+        self._timed = {member: timed for member, timed in self._timed.items() if member in active}
+
+    def choose(self, course: Course) -> Course:
+        if not self._timed:
+            return course
+        timing, likeness = self._joint_timing(), course.assumed_likeness
+        best, pace = pacing.fastest(timing, likeness), course.pace
+        costs = [pacing.cost(timing, each, likeness) for each in (best, pace)]
+        allowed = pace.steps <= pacing.most_steps(likeness)
+        if not (self.reason and allowed) or costs[0] < _WORTH_CHANGING * costs[1]:
+            pace, self.reason = best, _explain(best, timing, likeness)
+        shares = {m: timing.step / max(t.timing.step, 1e-9) for m, t in self._timed.items()}
+        slow = {m: share for m, share in shares.items() if share < _SLOW and pace.steps > 1}
+        self.allowances = [encode(member, Shares(batch=share)) for member, share in slow.items()]
+        self._steps = pace.steps
+        return replace(course, pace=pace)
+
+    def take_news(self) -> str | None:
+        """The choice and its reason, if that is the first, or far from the last that was told."""
+        if self._announced / 2 < self._steps < 2 * self._announced or not self._steps:
+            return None
+        self._announced = self._steps
+        return f"local_steps = {self._steps}: {self.reason}"
+
+    def _joint_timing(self) -> Timing:
+        """A step takes as long as it does the slowest worker that cannot leave some out."""
+        each = self._timed.values()
+        steps, overheads, exchanges = zip(*(timed.timing for timed in each), strict=True)
+        rigid = [timed.timing.step for timed in each if not timed.elastic]
+        least = max(min(steps), _LEAST_SHARE * max(steps), *rigid)
+        step = max(own for own in (least, *steps) if _SLOW * own <= least)
+        return Timing(step, max(overheads), max(exchanges))
+
+
+def _measure(update: HeldUpdate, before: _Timed | None, opened: float) -> Timing:
+    if before is not None and update.exchange_seconds:
+        exchange = update.exchange_seconds - before.held
+    else:
+        busy = update.compute_seconds + update.compress_seconds
+        exchange = _UPLOADS_IN_AN_EXCHANGE * (update.arrived - opened - busy)
+    step = update.compute_seconds / max(update.steps, 1)
+    return Timing(step, _COMPRESSIONS_IN_OVERHEAD * update.compress_seconds, max(exchange, 0.0))
+
+
+def _explain(pace: Pace, timing: Timing, likeness: float) -> str:
+    trust = pacing.trust(likeness)
+    data = "alike" if trust > 2 / 3 else "partly alike" if trust > 1 / 3 else "unlike"
+    step, overhead, exchange = (f"{1e3 * seconds:,.1f} ms" for seconds in timing)
+    return (
+        f"a step takes {step}, an exchange {exchange} and compressing for it {overhead}, and the "
+        f"sites' data is {data} ({likeness:.2f}). Each broadcast is applied {pace.lag} steps late"
+    )

@@ -1,0 +1,96 @@
+"""A session whose rounds span several steps, and travel while the loop takes the next ones."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+from ef21.common.errors import RunEnded
+from ef21.common.methods.base import Observation
+from ef21.v1.master_pb2 import Upstream
+from ef21.v1.round_pb2 import Update
+from ef21.worker.core.follower import Weights
+from ef21.worker.core.local_rounds import LocalRounds
+from ef21.worker.transport.session import Session
+
+log = logging.getLogger("ef21")
+
+_EDITED = (
+    "%s was changed after the last step, so closing the optimizer puts the shared weights back; "
+    "to end with other weights, load them after close()"
+)
+
+
+class LocalSession(Session):
+    """The caller moves the model itself, and reports each step to `after_step`."""
+
+    _sent: float | None = None
+    _exchange_seconds = 0.0
+
+    @cached_property
+    def rounds(self) -> LocalRounds:
+        assert self.participant.local is not None
+        return self.participant.local
+
+    def after_step(self, facts: Update) -> None:
+        """`facts` has the step's norms, whether it was skipped, and the scheduler's count."""
+        with self._guard:
+            self.rounds.count(facts, self._end, elastic=self.elastic)
+            self._exchange(final=self._ends_by(self.rounds.step))
+            self.link.raise_if_stopping()
+
+    def wait(self) -> None:
+        """As after a stop or a pause: catch up, and do whatever has fallen due."""
+        super().wait()
+        with self._guard:
+            self._exchange(final=self._ends_by(self.rounds.step))
+
+    def close(self, *, at_exit: bool = False) -> None:
+        """Send the steps that are left, and end with x in the model."""
+        if not (self.closed or self.interrupted or self.link.stopping):
+            if name := self._model.edited():
+                log.warning(_EDITED, name)
+                self.rounds.start_over()
+            with suppress(RunEnded), self._guard:
+                super().wait()
+                self._exchange(final=True)
+        super().close(at_exit=at_exit)
+
+    @property
+    def _end(self) -> int | None:
+        ends = (self._horizon, self.link.greeting.job.rounds)
+        return min((end for end in ends if end is not None), default=None)
+
+    def _follow(self, done: Callable[[], bool]) -> None:
+        super()._follow(done)
+        if self.closed and self.participant.follower.stage is Weights.SOUND:
+            self.rounds.start_over()
+
+    def _exchange(self, *, final: bool) -> None:
+        """A `final` one sends whatever has been taken, and leaves x itself in the model."""
+        rounds = self.rounds
+        if rounds.rejoin_due or (final and rounds.place.away):
+            self._rejoin()
+        due = final or rounds.update_due(self._end)
+        if due and rounds.place.taken and not (self.closed or self.at_end):
+            self._send()
+            if final or rounds.rejoin_due:
+                self._rejoin()
+        if final:
+            rounds.rejoin(wholly=True)
+        self.participant.follower.follow_batch_norms(rounds.step)
+
+    def _send(self) -> None:
+        message = Upstream()
+        self.rounds.leave(update := message.update)
+        update.elastic = self.elastic
+        update.exchange_microseconds = round(1e6 * self._exchange_seconds)
+        self.submit(Observation(None, 1.0, 0.0), message)
+        self._sent = time.perf_counter()
+
+    def _rejoin(self) -> None:
+        super().wait()
+        sent, self._sent = self._sent, None
+        self._exchange_seconds = 0.0 if sent is None else max(self.link.arrived - sent, 0.0)
+        self.rounds.rejoin()
