@@ -1,6 +1,6 @@
 """A seeded simulation of the real coordinator and participants on a network that misbehaves.
 
-Run `python tests/fault_simulation.py FIRST_SEED COUNT` for more schedules than the tests try.
+Run `python tests/fault_simulation.py FIRST_SEED COUNT [local]` for more than the tests try.
 """
 
 import copy
@@ -14,9 +14,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ef21.common import kernels
 from ef21.common.errors import Error, RunStopped, TryAgain
 from ef21.common.methods.base import Observation
-from ef21.common.protocol import spans
+from ef21.common.protocol import spans, vectors
 from ef21.common.settings.resolve import resolve
 from ef21.common.storage import tensor_files
 from ef21.common.storage.run_folder import RunFolder
@@ -38,6 +39,12 @@ from ef21.worker.storage import saved_state
 SIZE, GRACE, FAULTY_ROUNDS = 10, 20.0, 15
 END_OF_STREAM = None
 DOWNLINKS = ["auto", "exact", "dense", "topk:3", "randk:3", "lowrank:1", "sign", "grid:0.1"]
+LOCAL_STEPS = [
+    {"method.name": "ef21-local"},
+    {"method.local_steps": 3, "method.lag": 2},
+    {"method.local_steps": 4},
+    {"method.local_steps": "auto"},
+]
 
 
 class Wire:
@@ -109,8 +116,10 @@ class Worker:
             self.world.dial(self).up.extend(participant.connect())
         elif participant.stage is WorkerStage.WELCOMED:
             self.attach()
+        elif participant.departure is None and self.act_alone():
+            pass
         elif participant.may_contribute and participant.departure is None:
-            if self.exits or participant.round >= min(self.last_round, self.world.last_round):
+            if self.ends:
                 self.leave()
             else:
                 self.contribute()
@@ -121,6 +130,14 @@ class Worker:
         else:
             return False
         return True
+
+    @property
+    def ends(self):
+        return self.exits or self.participant.step >= min(self.last_round, self.world.last_round)
+
+    def act_alone(self):
+        """Do what a worker may without a message from the master, and say if there was any."""
+        return False
 
     def leave(self):
         if self.edits_at_end:
@@ -195,8 +212,82 @@ class Worker:
             raise error
 
 
+class LocalWorker(Worker):
+    """It takes local steps, and books where each of them goes: none may be lost or sent twice."""
+
+    def attach(self):
+        super().attach()
+        self.local, self.started = self.participant.local, False
+        self.unconfirmed = self.owed()
+
+    def owed(self):
+        contributor = self.participant.contributor
+        return contributor.sender.method.error + numbers_in(contributor.pending)
+
+    def act_alone(self):
+        participant = self.participant
+        if not self.has_model or not (self.started or participant.may_contribute):
+            return False
+        self.started, local, place = True, self.local, self.local.place
+        if local.rejoin_due or (self.ends and place.away):
+            if not participant.may_contribute:
+                return False
+            local.rejoin()
+        elif place.taken and (self.ends or local.update_due(None)):
+            self.send()
+        elif self.ends:
+            return False
+        else:
+            weights = participant.follower.model.x
+            weights -= 0.1 * (weights - self.target)
+            facts, self.absurd = Update(gradient_norm=1e9 if self.absurd else 1.0), False
+            local.count(facts, None, elastic=True)
+        return True
+
+    def send(self):
+        participant, message = self.participant, Upstream()
+        state, place = participant.contributor.sender.method.state, self.local.place
+        self.unconfirmed += (state["anchor"] - state["weights"]) * place.covered / place.taken
+        self.local.leave(update := message.update)
+        update.elastic = True
+        update.compute_microseconds = update.steps * self.world.random.choice([30_000, 200_000])
+        observation = Observation(None, 1.0, 0.0)
+        self.wire.up.extend(participant.submit(observation, message, self.world.now, last=False))
+        participant.contributor.outbox.deliver()
+        self.record_estimate()
+
+    def leave(self):
+        self.edits_at_end = False
+        super().leave()
+
+    def record_estimate(self):
+        pending, last = self.participant.contributor.pending, self.recorded
+        self.recorded = pending
+        return pending is not None and pending is not last
+
+    def receive(self, message):
+        participant = self.participant
+        pending = participant.contributor.pending if self.has_model else None
+        super().receive(message)
+        if self.participant is not participant or not self.has_model:
+            return
+        if pending and message and message.admission.HasField("snapshot"):
+            self.unconfirmed -= numbers_in(pending)
+        elif pending and message and message.broadcast.HasField("step"):
+            key = pending.epoch, participant.greeting.id, pending.sequence
+            if key in self.world.applied[message.broadcast.SerializeToString()]:
+                self.unconfirmed -= numbers_in(pending)
+        assert (self.owed() - self.unconfirmed).abs().max() < 1e-3, "steps were lost or repeated"
+
+
+def numbers_in(update):
+    numbers = torch.zeros(SIZE)
+    kernels.add(numbers, vectors.decode(update.vector, SIZE) if update else ())
+    return numbers
+
+
 class World:
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, local):
         self.random, self.folder, self.now = random.Random(seed), folder, 0.0
         pick = self.random.choice
         self.choices = {
@@ -208,6 +299,11 @@ class World:
             "cluster.participation": pick([1.0, 1.0, 0.6]),
             "cluster.checkpoint_seconds": pick([0.5, 30.0]),
         } | pick([{}, {}, {"cluster.deadline": 0.3}])
+        if local:
+            self.choices |= pick(LOCAL_STEPS)
+        self.kind = LocalWorker if local else Worker
+        self.applied = {}
+        """The updates that each broadcast of local steps was made from."""
         self.job = resolve(self.choices, built_in=False)
         self.last_round = float("inf")
         self.wires, self.connections = {}, 0
@@ -216,13 +312,13 @@ class World:
         self.fired, self.batches = Counter(), set()
         self.end = None
         self.start_master()
-        self.workers = [Worker(self, f"site-{i}") for i in range(self.job.workers)]
+        self.workers = [self.kind(self, f"site-{i}") for i in range(self.job.workers)]
 
     def start_master(self):
         start = checkpoints.load(self.checkpoint) if self.checkpoint.exists() else None
         self.checkpoint_round = start.run.state.round if start else 0
         self.master = Coordinator(self.choices, start, self.random, FileSpool(None), self.now)
-        self.recovering = start is not None
+        self.recovering, self.watched = start is not None, None
         for wire in self.wires.values():
             wire.cut = True
         self.wires, self.end = {}, None
@@ -296,6 +392,26 @@ class World:
             if not wire.cut:
                 wire.down.extend(messages)
 
+    def watch(self, rounds):
+        """Note which updates go into each broadcast, and that the master loses none of them."""
+        close, run, self.watched = rounds.close, self.master.training.run, rounds
+
+        def watched_close(adopted, joiners, into, now):
+            roster, epoch = self.master.training.roster, run.state.position.epoch
+            keys = {(epoch, roster.members[n].id, u.sequence) for n, u in rounds.held.items()}
+            unsent = run.aggregator.aggregate.clone()
+            for name, update in rounds.held.items():
+                kernels.add(unsent, update.payload, roster.weights()[name])
+            close(adopted, joiners, into, now)
+            self.applied[into.SerializeToString()] = keys
+            if run.aggregator.compressor is not None:
+                unsent -= numbers_in(into.terms[0])
+                assert (run.aggregator.aggregate - unsent).abs().max() < 1e-3, (
+                    "the master lost steps"
+                )
+
+        rounds.close = watched_close
+
     def check_replica(self, state):
         vectors = state.replica.vectors().values()
         bits = b"".join(vector.numpy().tobytes() for vector in vectors)
@@ -310,7 +426,9 @@ class World:
             self.check_nothing_lost(training)
         self.timeline.add(state.position)
         members = training.roster.members.values()
-        if training.stage is not Phase.TRAINING or not members:
+        if self.job.local and training.rounds is not self.watched:
+            self.watch(training.rounds)
+        if training.stage is not Phase.TRAINING or not members or self.job.local:
             return
         epoch = state.position.epoch
         start = self.estimates.setdefault(epoch, (run.state.round, state.replica.estimate.clone()))
@@ -360,7 +478,7 @@ class World:
     def inject_cluster_fault(self, fault, worker):
         founded = self.checkpoint.exists()
         if fault == "join" and len(self.workers) < 5:
-            self.workers.append(Worker(self, f"site-{self.connections}-{len(self.workers)}"))
+            self.workers.append(self.kind(self, f"site-{self.connections}-{len(self.workers)}"))
         elif fault == "leave":
             worker.last_round = 0
         elif fault == "edit":
@@ -403,7 +521,7 @@ class World:
             if self.end is not None:
                 assert self.resumable, self.end
                 self.start_master()
-            if self.round >= FAULTY_ROUNDS:
+            if self.master.training and self.master.training.rounds.exchanges >= FAULTY_ROUNDS:
                 break
             if self.random.random() < 0.07:
                 self.inject_fault()
@@ -419,8 +537,8 @@ class World:
         for worker in self.workers:
             worker.frozen = worker.exits = worker.absurd = False
         while sum(bool(w.last_round) and not w.finished for w in self.workers) < self.job.workers:
-            self.workers.append(Worker(self, f"late-{len(self.workers)}"))
-        self.last_round = max(self.round, *(w.participant.round for w in self.workers)) + 3
+            self.workers.append(self.kind(self, f"late-{len(self.workers)}"))
+        self.last_round = max(self.round, *(w.participant.step for w in self.workers)) + 3
         for _ in range(3000):
             if self.end is not None and self.resumable:
                 self.start_master()
@@ -448,13 +566,13 @@ FAULTS = [
 ]
 
 
-def simulate(seeds):
+def simulate(seeds, *, local=False):
     fired = Counter()
     memory = Path("/dev/shm")
     for seed in seeds:
         with tempfile.TemporaryDirectory(dir=memory if memory.is_dir() else None) as folder:
             try:
-                fired += World(seed, Path(folder)).run()
+                fired += World(seed, Path(folder), local).run()
             except Exception as error:
                 error.add_note(f"in the schedule of seed {seed}")
                 raise
@@ -463,5 +581,6 @@ def simulate(seeds):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    first, count = map(int, sys.argv[1:])
-    print(count, "schedules passed:", dict(simulate(range(first, first + count))))
+    first, count = map(int, sys.argv[1:3])
+    fired = simulate(range(first, first + count), local=sys.argv[3:] == ["local"])
+    print(count, "schedules passed:", dict(fired))

@@ -21,7 +21,10 @@ DECAYING = {"step.schedule": "inverse-sqrt", "method.eta_schedule": "inverse-sqr
 PAPER = {"preset": "paper", "task.init_batch": 64, **DECAYING}
 
 JOBS = [
-    *({"method.name": name, **PAPER} for name in NETWORKED),
+    *({"method.name": name, **PAPER} for name in NETWORKED if name != "ef21-local"),
+    {"method.local_steps": 8, "task.model": "mlp"},
+    {"method.local_steps": 3, "method.lag": 3, "step.rule": "adam", "method.uplink": "topk:5%"},
+    {"step.rule": "nesterov", "method.name": "ef21-local", "cluster.weights": "samples"},
     {"method.name": "ef14-sgd", "method.value_bits": 4},
     {"method.name": "ef21-sgdm-abs", "method.uplink": "stochastic-grid:0.5"},
     {"method.uplink": "randk:10%", "cluster.weights": "samples", "task.split": "dirichlet:0.3"},

@@ -59,6 +59,8 @@ VARIANTS = [
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: str(list(variant.values())))
 def test_batched_workers_match_workers_played_one_by_one(variant):
     settings = {"task.model": "logistic", "rounds": 6, "method.init": "gradient"} | variant
+    if variant.get("method.name") == "ef21-local":
+        settings |= {"method.init": "zero", "method.local_steps": 2, "method.uplink": "topk:1%"}
     fast, slow = (ef21.simulate(settings, bit_exact=exact) for exact in (False, True))
     torch.testing.assert_close(fast.weights, slow.weights, atol=1e-5, rtol=0)
     for cost in ("paper_bits_up", "payload_bytes_up", "payload_bytes_down"):

@@ -121,7 +121,7 @@ def test_sigterm_lets_the_script_clean_up(processes):
 @pytest.mark.parametrize(
     ("event", "rounds"),
     [
-        ("interrupt_once(ef21.common.algorithm.replica.Replica, 'descend')", 6),
+        ("interrupt_once(ef21.common.algorithm.replica.Replica, 'advance')", 6),
         ("raise KeyboardInterrupt", 5),
     ],
 )
@@ -149,7 +149,7 @@ def test_sigterm_is_left_to_the_scripts_own_handler_and_still_ends_its_children(
 def test_an_interrupted_cell_trains_on_when_run_again(processes, tmp_path, rerun, where, batches):
     event = {
         "waiting": "pass",
-        "applying": "interrupt_once(ef21.common.algorithm.replica.Replica, 'descend')",
+        "applying": "interrupt_once(ef21.common.algorithm.replica.Replica, 'advance')",
         "own code": "raise KeyboardInterrupt",
     }[where]
     ending = "    if optimizer.round >= resumed_at + 5: optimizer.close(); break"

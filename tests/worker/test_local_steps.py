@@ -258,7 +258,7 @@ def test_a_late_joiner_takes_up_the_runs_step_and_schedule(tmp_path):
         for future in [cluster.start(both, index) for index in range(2)]:
             future.result(PATIENCE)
         cluster.wait()
-    assert_replicas_equal(cluster.summary)
+    assert_replicas_equal(cluster.summary, 2)
     assert min(rates[1]) > 10
     assert rates[1] == pytest.approx({step: rates[0][step] for step in rates[1]})
 

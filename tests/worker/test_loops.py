@@ -160,10 +160,10 @@ def test_misuse_is_refused_and_the_loop_can_go_on(tmp_path):
             state = copy.deepcopy(optimizer.state_dict())
             foreign = torch.optim.AdamW(model.parameters()).state_dict()
             misuses = {
-                "must come from ef21.Optimizer": lambda: optimizer.load_state_dict(foreign),
+                "must come from ef21": lambda: optimizer.load_state_dict(foreign),
                 "groups are fixed": lambda: optimizer.add_param_group({"params": []}),
                 "already has an open optimizer": lambda: join(lr=0.2),
-                "needs rounds": lambda: next(optimizer.batches([1])),
+                "needs steps": lambda: next(optimizer.batches([1])),
                 "gave no batch": lambda: next(optimizer.batches([], 9)),
                 "cannot start again": lambda: list(optimizer.batches(iter([1]), 9)),
                 "loss must be a single number": lambda: optimizer.log(loss=torch.ones(2)),
