@@ -23,6 +23,8 @@ _BURST_SEGMENTS = 4
 _LEAST_ROUNDS = 5
 _WARM_UP_SHARE = 0.2
 """Of the rounds. The first ones load kernels and write a checkpoint."""
+_LOCAL_BITS = 0.75, 1.1
+"""For each weight, up and down, in a round of local steps. A large matrix takes fewer."""
 _ALIKE, _UNLIKE = 1.0, 0.0
 
 
@@ -84,28 +86,31 @@ class Forecast(NamedTuple):
 
 
 def forecast(run: Run, line: Line) -> Forecast:
-    local, (up, down) = _measure(run)
+    here, own = _measure(run)
     assert run.summary is not None
-    timing = local._replace(exchange=local.exchange + line.exchange_seconds(up, down))
-    alike, unlike = (pacing.fastest(timing, likeness) for likeness in (_ALIKE, _UNLIKE))
-    every, apart = (pacing.seconds_per_step(timing, pace) for pace in (pacing.Pace(), alike))
-    vector = 4 * run.summary.parameters
+    size = run.summary.parameters
+    sparse = (
+        own if run.takes_local_steps else (size * _LOCAL_BITS[0] / 8, size * _LOCAL_BITS[1] / 8)
+    )
+    usual, timing = (
+        here._replace(exchange=here.exchange + line.exchange_seconds(*sizes))
+        for sizes in (own, sparse)
+    )
+    pace = pacing.fastest(timing, _ALIKE)
     outlooks = [
-        Outlook("dense", timing.step + line.exchange_seconds(vector, vector), 1, 2 * vector),
-        Outlook("a round every step", every, 1, up + down),
-        Outlook("local steps", apart, alike.steps, up + down),
+        Outlook("dense", here.step + line.exchange_seconds(4 * size, 4 * size), 1, 8 * size),
+        Outlook("a round every step", pacing.seconds_per_step(usual, pacing.Pace()), 1, sum(own)),
+        Outlook("local steps", pacing.seconds_per_step(timing, pace), pace.steps, sum(sparse)),
     ]
-    return Forecast(line, timing.step, outlooks, _advise(timing, alike, unlike, outlooks[0]))
+    return Forecast(line, here.step, outlooks, _advise(timing, *(o.seconds for o in outlooks[:2])))
 
 
-def _advise(
-    timing: pacing.Timing, alike: pacing.Pace, unlike: pacing.Pace, dense: Outlook
-) -> list[str]:
-    every = pacing.seconds_per_step(timing, pacing.Pace())
+def _advise(timing: pacing.Timing, dense: float, every: float) -> list[str]:
+    alike, unlike = (pacing.fastest(timing, likeness) for likeness in (_ALIKE, _UNLIKE))
     best = pacing.cost(timing, alike, _ALIKE)
-    if dense.seconds < best:
+    if dense < min(every, best):
         return ["Recommended: dense, with method.uplink = dense and method.value_bits = 32."]
-    if alike.steps == 1:
+    if alike.steps == 1 or every <= best:
         return ["Recommended: a round every step, which is the default, method.local_steps = 1."]
     seconds = format_duration(pacing.seconds_per_step(timing, unlike))
     return [
@@ -136,7 +141,9 @@ def _measure(run: Run) -> tuple[pacing.Timing, tuple[float, float]]:
     first = int(_WARM_UP_SHARE * len(rounds))
     period, steps = (float(np.diff(along[first:]).mean()) for along in (seconds, rounds))
     compute, compress, _ = max((pace.seconds for pace in paces), key=lambda times: sum(times[:2]))
-    step = min(compute, period / steps)
+    # The ledger's clock starts at the first update, and so leaves out what the first step imports.
+    lead_in = max(0.0, summary.seconds - float(seconds[-1]) - period)
+    step = min(max(compute - lead_in / summary.rounds, 0.0), period / steps)
     compress = min(compress * summary.rounds / tally.rounds_played(summary), period - steps * step)
     # The master's pass, and the worker's own over the broadcast, are of about one size.
     rest = period - steps * step - compress

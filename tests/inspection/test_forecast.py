@@ -3,7 +3,10 @@
 import re
 
 import pytest
+import torch
+from cluster import ThreadCluster, read_summary
 
+from ef21 import wrap
 from ef21.cli.report.forecast import Line, forecast
 from ef21.cli.report.run import Run
 from ef21.common import tally
@@ -14,8 +17,10 @@ from ef21.common.summary import Summary, WorkerSummary
 SEGMENT, PACKET = 1448, 1514
 
 
-def write_run(path, rounds=20, steps=1, compute=0.04, compress=0.006, period=0.05, **facts):
-    """Two workers, one twice as fast, send 10 segments and get 20. The first round takes 9 s."""
+def write_run(
+    path, rounds=20, steps=1, compute=0.04, compress=0.006, period=0.05, first=0, **facts
+):
+    """Two workers, one twice as fast, send 10 segments and get 20. The second round stalls for 9 s."""
     path.mkdir()
     folder, lines = RunFolder(path), [",".join(ledger.COLUMNS)]
     for number in range(1, rounds + 1):
@@ -28,7 +33,7 @@ def write_run(path, rounds=20, steps=1, compute=0.04, compress=0.006, period=0.0
     workers = [
         WorkerSummary(
             name=name,
-            compute_seconds=(computing := share * compute * rounds * steps),
+            compute_seconds=first + (computing := share * compute * rounds * steps),
             compress_seconds=compress * rounds,
             waiting_seconds=(period - compress) * rounds - computing,
             rounds_held_up=rounds * (name == "b"),
@@ -38,7 +43,12 @@ def write_run(path, rounds=20, steps=1, compute=0.04, compress=0.006, period=0.0
         for name, share in (("a", 0.5), ("b", 1))
     ]
     facts |= {"rounds": rounds * steps, "exchanges": rounds, "local_steps": steps}
-    summary = Summary(seconds=rounds * period, parameters=250 * SEGMENT, workers=workers, **facts)
+    summary = Summary(
+        seconds=first + 9 + (rounds - 1) * period,
+        parameters=250 * SEGMENT,
+        workers=workers,
+        **facts,
+    )
     folder.write_status(summary.model_dump())
     return folder
 
@@ -55,6 +65,11 @@ def test_each_way_of_training_takes_the_time_worked_out_by_hand(tmp_path, steps)
     # The next steps hide the exchange, and leave the worker's own 8 ms a round.
     assert local.steps >= 6
     assert local.seconds == pytest.approx(0.04 + 0.008 / local.steps)
+
+
+def test_a_slow_first_step_is_left_out(tmp_path):
+    folder = write_run(tmp_path / "run", first=0.5)
+    assert forecast(Run.read(folder, "run"), Line(20, 80)).compute == pytest.approx(0.04)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +118,7 @@ def test_idle_workers_are_told_of_local_steps_unless_they_take_them(ef21, tmp_pa
 def test_steps_and_rounds_are_told_apart(ef21, tmp_path):
     write_run(tmp_path / "run", steps=16, compress=0.16, period=0.96, pace_reason="a slow link")
     status, report = ef21("status", "run"), ef21("report", "run")
-    assert "step 320  16.7 steps/s  round 20" in status
+    assert "step 320  11.7 steps/s  round 20" in status
     assert re.search(r"\n *b .* 40\.0 +10\.0 +10\.0 +100%", status)
     assert "Times are per step" in status
     assert re.search(r"steps +320\s+rounds +20\s+local steps +16", report)
@@ -115,3 +130,27 @@ def test_a_workers_steps_leave_out_those_that_it_missed():
     summary = Summary(rounds=160, exchanges=10)
     assert tally.steps_as_member(worker, summary) == 128
     assert tally.steps_contributed(worker, summary) == 80
+
+
+def test_a_run_with_local_steps_counts_dense_steps_and_sends_what_is_forecast(ef21, tmp_path):
+    def loop(index, keywords):
+        model, generator = torch.nn.Linear(256, 256), torch.Generator().manual_seed(index)
+        with wrap(model, torch.optim.SGD(model.parameters(), lr=0.1), **keywords) as optimizer:
+            for _ in optimizer.batches([None], 48):
+                optimizer.zero_grad()
+                model(torch.randn(64, 256, generator=generator)).square().mean().backward()
+                optimizer.step()
+
+    foreseen = []
+    for steps in (1, 8):
+        folder = tmp_path / str(steps)
+        with ThreadCluster(folder, {"workers": 2, "method.local_steps": steps}) as cluster:
+            cluster.train(loop)
+        summary = read_summary(folder)
+        assert (summary["rounds"], summary["exchanges"]) == (48, 48 // steps)
+        assert {worker["dense_bytes"] for worker in summary["workers"]} == {8 * 257 * 256 * 48}
+        outlooks = forecast(Run.read(RunFolder(folder), "run"), Line(20, 80)).outlooks
+        foreseen.append(outlooks[-1].round_bytes)
+    assert foreseen[0] == pytest.approx(foreseen[1], rel=0.3)
+    assert summary["advice"] == ""
+    assert re.search(r"steps +48\s+rounds +6\s+local steps +8", ef21("report", "8"))
