@@ -3,7 +3,8 @@
 Two workers train the built-in GPT on program text under AdamW, for 100 steps on loopback. From that
 run's folder the report forecasts a step on each link. Each link then carries dense float32, a round
 every step, and `local_steps="auto"`. A measurement leaves out the first third of its steps, in
-which TCP finds its window and `auto` its number of steps.
+which TCP finds its window and `auto` its number of steps, and the last tenth, whose exchange nothing
+hides.
 """
 
 import argparse
@@ -66,7 +67,7 @@ def take_part(index: int) -> None:
                 torch.nn.functional.cross_entropy(logits, batch[:, 1:]).backward()
                 optimizer.step()
                 marks.append(time.monotonic())
-        settled = marks[(len(marks) - 1) // 3 :]
+        settled = marks[(steps - 1) // 3 : steps - steps // 10]
         print((settled[-1] - settled[0]) / (len(settled) - 1), flush=True)
 
 

@@ -97,12 +97,14 @@ def forecast(run: Run, line: Line) -> Forecast:
         for sizes in (own, sparse)
     )
     pace = pacing.fastest(timing, _ALIKE)
+    # Dense training is spared compression, but neither side's pass over the model.
+    dense = here.step + 2 * here.exchange + line.exchange_seconds(4 * size, 4 * size)
     outlooks = [
-        Outlook("dense", here.step + line.exchange_seconds(4 * size, 4 * size), 1, 8 * size),
+        Outlook("dense", dense, 1, 8 * size),
         Outlook("a round every step", pacing.seconds_per_step(usual, pacing.Pace()), 1, sum(own)),
         Outlook("local steps", pacing.seconds_per_step(timing, pace), pace.steps, sum(sparse)),
     ]
-    return Forecast(line, here.step, outlooks, _advise(timing, *(o.seconds for o in outlooks[:2])))
+    return Forecast(line, here.step, outlooks, _advise(timing, dense, outlooks[1].seconds))
 
 
 def _advise(timing: pacing.Timing, dense: float, every: float) -> list[str]:

@@ -20,7 +20,7 @@ SEGMENT, PACKET = 1448, 1514
 def write_run(
     path, rounds=20, steps=1, compute=0.04, compress=0.006, period=0.05, first=0, **facts
 ):
-    """Two workers, one twice as fast, send 10 segments and get 20. The second round stalls for 9 s."""
+    """Two workers, one twice as fast, send 10 segments and get 20. Round 2 stalls for 9 s."""
     path.mkdir()
     folder, lines = RunFolder(path), [",".join(ledger.COLUMNS)]
     for number in range(1, rounds + 1):
@@ -59,7 +59,7 @@ def test_each_way_of_training_takes_the_time_worked_out_by_hand(tmp_path, steps)
     packets_a_second = 1000
     line = Line(8 * PACKET * packets_a_second / 1e6, rtt_ms=80)
     dense, every, local = forecast(Run.read(folder, "run"), line).outlooks
-    assert dense.seconds == pytest.approx(0.04 + 0.08 + 2000 / packets_a_second)
+    assert dense.seconds == pytest.approx(0.044 + 0.08 + 2000 / packets_a_second)
     # TCP paces both messages, beyond their first 4 segments, over 0.45 round trips.
     assert every.seconds == pytest.approx(0.05 + 0.08 + 0.036 * (6 / 10 + 16 / 20))
     # The next steps hide the exchange, and leave the worker's own 8 ms a round.
