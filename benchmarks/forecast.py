@@ -3,8 +3,8 @@
 Two workers train the built-in GPT on program text under AdamW, for 100 steps on loopback. From that
 run's folder the report forecasts a step on each link. Each link then carries dense float32, a round
 every step, and `local_steps="auto"`. A measurement leaves out the first third of its steps, in
-which TCP finds its window and `auto` its number of steps, and the last tenth, whose exchange nothing
-hides.
+which TCP finds its window and `auto` its number of steps, and the last tenth, whose exchange
+nothing hides.
 """
 
 import argparse

@@ -69,10 +69,9 @@ def _copy_all(remote: Remote, folder: RunFolder) -> None:
                 # The run was resumed, and that summary is not of the model now beside it.
                 path.unlink(missing_ok=True)
     summary = read_summary(folder)
-    state = "of unknown status"
-    if summary:
-        state = f"{summary.status}, at {unit_of(summary)} {summary.rounds:,}"
-    model = f" Its model is from round {_round_of(folder.model)}." if folder.model.exists() else ""
+    unit = unit_of(summary) if summary else "round"
+    state = f"{summary.status}, at {unit} {summary.rounds:,}" if summary else "of unknown status"
+    model = f" Its model is from {unit} {_round_of(folder.model)}." if folder.model.exists() else ""
     console.print(f"The run is {state}.{model}", soft_wrap=True)
     console.print(printable(f"Results are in {folder.path}"), soft_wrap=True)
 

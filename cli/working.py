@@ -66,7 +66,8 @@ def work(
         saved = link.home is not None and link.home.folder.worker_state.exists()
         print("Stopped. The same command continues from its saved state." if saved else "Stopped.")
         raise
-    print(printable(f"{optimizer.name} finished after {optimizer.round} rounds"))
+    unit = "steps" if optimizer.job.local else "rounds"
+    print(printable(f"{optimizer.name} finished after {optimizer.round} {unit}"))
 
 
 def use_threads(job: Job, available: int) -> None:
