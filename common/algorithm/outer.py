@@ -19,6 +19,8 @@ class Course:
 
     pace: Pace
     likeness: float | None = None
+    eta: float = 1.0
+    """1 − μ of the outer step."""
 
     @classmethod
     def first(cls, method: MethodSettings) -> Self:
@@ -30,19 +32,23 @@ class Course:
         return as_sent(pacing.trust(self.assumed_likeness))
 
     @property
+    def sgd_share(self) -> float:
+        return as_sent(pacing.sgd_share(self.eta))
+
+    @property
     def assumed_likeness(self) -> float:
         return 1.0 if self.likeness is None else self.likeness
 
     def seeing(self, weights: Sequence[float], sketches: Sequence[NDArray[np.float32]]) -> Self:
-        likeness = pacing.update_likeness(self.likeness, weights, sketches)
-        return replace(self, likeness=as_sent(likeness))
+        likeness = as_sent(pacing.update_likeness(self.likeness, weights, sketches))
+        eta = as_sent(pacing.outer_eta(likeness, weights, self.pace.steps))
+        return replace(self, likeness=likeness, eta=eta)
 
     def paced(self, method: MethodSettings) -> Self:
         """With as many steps as before, and the lag that the job or else the likeness gives."""
         pace = pacing.at_fixed_steps(self.pace.steps, self.assumed_likeness)
         return replace(self, pace=pace if method.lag is None else pace._replace(lag=method.lag))
 
-    def step(self, weights: Sequence[float], groups: int) -> Step:
+    def step(self, groups: int) -> Step:
         """m += b, x −= b + μ·m, m *= μ: Nesterov's step, with a momentum that fades by 1 − μ."""
-        eta = as_sent(pacing.outer_eta(self.assumed_likeness, weights, self.pace.steps))
-        return Step((1.0,) * groups, (1.0,) * groups, eta=eta, fade=eta)
+        return Step((1.0,) * groups, (1.0,) * groups, eta=self.eta, fade=self.eta)

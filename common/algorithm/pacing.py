@@ -17,10 +17,11 @@ from ef21.common.limits import MAX_AUTO_STEPS
 FIRST_AUTO_STEPS = 8
 """Safe on any data, and long enough to measure."""
 
-_UNLIKE, _ALIKE = 0.7, 0.95
-_NEWS = 0.25
-"""The weight of one round in the running likeness."""
-_LEAST_ETA = 0.3
+_UNLIKE, _ALIKE = 0.7, 0.9
+_BAD_NEWS, _GOOD_NEWS = 0.3, 0.08
+"""The weight of one round in the running likeness. Even unlike sites agree for a while at first."""
+_LEAST_ETA, _ETA_POWER = 0.15, 1.3
+_SGD_HEADROOM = 1.2
 _MOST_UNLIKE_STEPS = 16
 _LAG_MARGIN = 1.2
 _LADDER = sorted({base << shift for base in (1, 3) for shift in range(16)})
@@ -57,7 +58,9 @@ def update_likeness(
     if not energy:
         return 1.0 if before is None else before
     measured = float(np.square(parts.sum(0)).sum() / energy)
-    return measured if before is None else before + _NEWS * (measured - before)
+    if before is None:
+        return measured
+    return before + (_BAD_NEWS if measured < before else _GOOD_NEWS) * (measured - before)
 
 
 def trust(likeness: float) -> float:
@@ -74,7 +77,16 @@ def outer_eta(likeness: float, weights: Sequence[float], steps: int) -> float:
     So a lone worker, and a round of one step, get none, and move as their own optimizer would.
     """
     shrinkage = math.sqrt(likeness * sum(w * w for w in weights)) / sum(weights)
-    return 1 - (1 - min(max(shrinkage, _LEAST_ETA), 1.0)) * (1 - 1 / steps)
+    return 1 - (1 - min(max(math.pow(shrinkage, _ETA_POWER), _LEAST_ETA), 1.0)) * (1 - 1 / steps)
+
+
+def sgd_share(eta: float) -> float:
+    """The share of its rate at which SGD runs under an outer momentum that multiplies it by 1 / η.
+
+    A rate that suits the pooled batch may diverge on one site's. An optimizer such as Adam needs no
+    such cut, since a noisier or more biased gradient already shortens the useful part of its step.
+    """
+    return min(_SGD_HEADROOM * eta, 1.0)
 
 
 def at_fixed_steps(steps: int, likeness: float) -> Pace:

@@ -58,6 +58,11 @@ class StepSettings(Section):
         return self.rule in ("adam", "adamw")
 
     @property
+    def proportional(self) -> bool:
+        """The step grows with the gradient."""
+        return self.rule in ("sgd", "nesterov")
+
+    @property
     def recovers_gradient(self) -> bool:
         """The step needs the round's own gradient, which it takes from the change in ĝ."""
         return self.rule in ("nesterov", "adam")

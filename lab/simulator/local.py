@@ -22,7 +22,7 @@ class LocalSimulation(Simulation):
         self._rules = [LocalRule(problem.layout, job.step, row) for row in self._own]
         self._excursion = Excursion(self.method, self._own)
         self._course = Course.first(job.method)
-        self._round = 0
+        self._round, self._sgd_share = 0, 1.0
         self._away: tuple[int, Change, Step] | None = None
         """The step at which the broadcast in flight is applied, and that broadcast."""
 
@@ -40,7 +40,8 @@ class LocalSimulation(Simulation):
     def _step_alone(self) -> None:
         job, done = self.job, self.done
         self.problem.gradients(self._own, done, job.task.batch, self._gradient)
-        size = as_sent(job.step.size * step_factor(job.step, done, job.rounds)) * self._ramp()
+        size = as_sent(job.step.size * step_factor(job.step, done, job.rounds))
+        size *= self._ramp() * (self._sgd_share if job.step.proportional else 1.0)
         terms = (
             [size],
             [as_sent(job.step.weight_decay)],
@@ -58,7 +59,7 @@ class LocalSimulation(Simulation):
         except Diverged:
             raise self._diverged() from None
         seen = course.seeing(weights, sketches)
-        self._away = min(self.done + course.pace.lag, self.rounds), change, seen.step(weights, 1)
+        self._away = min(self.done + course.pace.lag, self.rounds), change, seen.step(1)
         if self.problem.buffers:
             self.problem.buffers.end_round(self.job, self._round, self.done, weights)
         self._course, self._round = seen.paced(self.job.method), self.done
@@ -68,6 +69,7 @@ class LocalSimulation(Simulation):
         if self._away is not None and self.done >= self._away[0]:
             (_, change, step), self._away = self._away, None
             self.replica.advance(change, step)
+            self._sgd_share = self._course.sgd_share
             self._excursion.rejoin(self.replica.x, self._course.trust)
             if not torch.isfinite(self.replica.x).all():
                 raise self._diverged()

@@ -170,7 +170,7 @@ class Rounds:
         """The step for a round of local steps. The next one's course goes `into` the broadcast."""
         sketches = [sketch for name in weights if (sketch := self.held[name].sketch) is not None]
         course = self.course.seeing(list(weights.values()), sketches)
-        step = course.step(list(weights.values()), self._state.manifest.groups)
+        step = course.step(self._state.manifest.groups)
         if self.pacer is None:
             course = course.paced(self._job.method)
         else:

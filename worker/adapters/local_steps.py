@@ -53,8 +53,11 @@ class Batch:
 class Inner(Protocol):
     """The optimizer that a site runs alone."""
 
-    def step(self, batch: Batch, job: Job, done: int, ramp: float) -> None:
-        """Take the step after `done`, at `ramp` times the rate that the job's schedule gives."""
+    proportional: bool
+    """Its steps grow with the gradient, as SGD's do."""
+
+    def step(self, batch: Batch, job: Job, done: int, factor: float) -> None:
+        """Take the step after `done`, at `factor` times the rate that the job's schedule gives."""
 
 
 class LocalSteps:
@@ -78,9 +81,10 @@ class LocalSteps:
         self._schedulers.before_round(done, session.rounds.scheduler_steps(done))
         batch = Batch(self._optimizer, self._binding, closure)
         fixed = session.participant.follower.state.carried.statistics_round
+        factor = batch_norm.ramp(fixed, done + 1)
+        factor *= session.rounds.place.sgd_share if self._inner.proportional else 1.0
         with suppress(Skipped):
-            ramp = batch_norm.ramp(fixed, done + 1)
-            self._inner.step(batch, session.link.greeting.job, done, ramp)
+            self._inner.step(batch, session.link.greeting.job, done, factor)
         self._binding.collect()
         batch.facts.scheduler_steps = self._schedulers.steps
         session.after_step(batch.facts)
@@ -94,18 +98,20 @@ class JobRule:
         self, optimizer: torch.optim.Optimizer, session: LocalSession, binding: Binding
     ) -> None:
         self._optimizer, self._binding = optimizer, binding
-        self._rule = LocalRule(binding.manifest.layout, session.link.greeting.job.step, binding.x)
+        settings = session.link.greeting.job.step
+        self.proportional = settings.proportional
+        self._rule = LocalRule(binding.manifest.layout, settings, binding.x)
         own = {f"own.{name}": vector for name, vector in self._rule.state.items()}
         session.participant.contributor.sender.method.state.update(own)
         self.state = state_dicts.views(binding, self._rule.state)
 
-    def step(self, batch: Batch, job: Job, done: int, ramp: float) -> None:
+    def step(self, batch: Batch, job: Job, done: int, factor: float) -> None:
         batch()
         binding, terms = self._binding, Update()
         proposals.follow_step_size(self._optimizer, job)
         groups = self._optimizer.param_groups[: binding.manifest.groups]
         proposals.propose(groups, job, done, terms)
-        sizes = [size * ramp for size in terms.step_sizes]
+        sizes = [size * factor for size in terms.step_sizes]
         decays = terms.weight_decays[:] or [0.0] * len(sizes)
         eta = proposals.eta(groups, job, done)
         binding.collect()

@@ -23,9 +23,10 @@ _SCRIPTED = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
 class OwnOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
+        self.proportional = isinstance(optimizer, torch.optim.SGD)
 
-    def step(self, batch: Batch, job: Job, done: int, ramp: float) -> None:
-        with self._scaled(ramp * schedules.step_factor(job.step, done, job.rounds)):
+    def step(self, batch: Batch, job: Job, done: int, factor: float) -> None:
+        with self._scaled(factor * schedules.step_factor(job.step, done, job.rounds)):
             if batch.closure is None:
                 batch()
                 self.optimizer.step()

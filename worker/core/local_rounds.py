@@ -18,6 +18,8 @@ class Place(BaseModel):
     """The steps that it has covered. One of a slow worker's own may stand for several."""
     followed: int | None = None
     """The round whose x its weights last rejoined."""
+    sgd_share: float = 1.0
+    """As of that round."""
     away: tuple[int, int] | None = None
     """The step at which it sent an update, and the one at which it is to rejoin."""
     taken: int = 0
@@ -90,6 +92,7 @@ class LocalRounds:
             place.step = state.round
             place.schedule = state.round, state.carried.scheduler_steps
         place.away, place.followed = None, state.round
+        place.sgd_share = state.carried.course.sgd_share
 
     def start_over(self) -> None:
         """Put x in the model, and forget all that is unsent."""

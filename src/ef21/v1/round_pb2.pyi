@@ -501,25 +501,32 @@ class Course(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     LAG_FIELD_NUMBER: builtins.int
     TRUST_FIELD_NUMBER: builtins.int
+    SGD_SHARE_FIELD_NUMBER: builtins.int
     LIKENESS_FIELD_NUMBER: builtins.int
+    ETA_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """From 1 to 2^20."""
     lag: builtins.int
     """At most `steps`."""
     trust: builtins.float
     """From 0 to 1."""
+    sgd_share: builtins.float
+    """From 0 to 1. A worker whose steps are in proportion to its gradient multiplies its rate by it."""
     likeness: builtins.float
-    """The master's running measure of the sites, once it has one. Workers need not read it."""
+    """What the master has derived those from. Workers need not read them."""
+    eta: builtins.float
     def __init__(
         self,
         *,
         steps: builtins.int = ...,
         lag: builtins.int = ...,
         trust: builtins.float = ...,
+        sgd_share: builtins.float = ...,
         likeness: builtins.float | None = ...,
+        eta: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_likeness", b"_likeness", "likeness", b"likeness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_likeness", b"_likeness", "lag", b"lag", "likeness", b"likeness", "steps", b"steps", "trust", b"trust"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_likeness", b"_likeness", "eta", b"eta", "lag", b"lag", "likeness", b"likeness", "sgd_share", b"sgd_share", "steps", b"steps", "trust", b"trust"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_likeness", b"_likeness"]) -> typing.Literal["likeness"] | None: ...
 
 global___Course = Course
