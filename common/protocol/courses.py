@@ -11,7 +11,14 @@ from ef21.v1 import round_pb2
 
 def encode(course: Course) -> round_pb2.Course:
     steps, lag = course.pace
-    return round_pb2.Course(steps=steps, lag=lag, trust=course.trust, sgd_share=course.sgd_share, eta=course.eta, likeness=course.likeness)
+    return round_pb2.Course(
+        steps=steps,
+        lag=lag,
+        trust=course.trust,
+        sgd_share=course.sgd_share,
+        eta=course.eta,
+        likeness=course.likeness,
+    )
 
 
 def decode(wire: round_pb2.Course) -> Course:

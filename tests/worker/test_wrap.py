@@ -84,6 +84,15 @@ def test_adam_counts_the_steps_of_each_parameter_and_none_that_all_skip(tmp_path
     assert_same_weights(models[0], reference, 1e-5)
 
 
+def test_sgd_without_momentum_learns_under_compression(tmp_path):
+    def loop(model, index, join):
+        with wrapper(join)(SGD(model.parameters(), 0.3), uplink="topk:3%") as optimizer:
+            take_steps(optimizer, model, index, 150)
+        return loss_on(model, index).item()
+
+    assert max(train(tmp_path, twins(), loop).results) < 0.15
+
+
 def test_any_other_optimizer_runs_as_itself(tmp_path):
     def loop(model, index, join):
         with wrapper(join)(grouped(RMSprop, model, lr=0.01), **LOSSLESS) as optimizer:

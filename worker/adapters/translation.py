@@ -13,7 +13,7 @@ from torch import Tensor
 from ef21.common.errors import InputError
 from ef21.common.layout import Gradient, OnDemand
 from ef21.common.limits import LEAST_ETA
-from ef21.common.settings.job import Job
+from ef21.common.settings.job import LOCAL_METHOD, Job
 from ef21.worker.adapters.binding import Binding
 from ef21.worker.adapters.proposals import Group
 
@@ -21,6 +21,8 @@ TRANSLATED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 """These very classes. A subclass may step in any way."""
 
 _UNSUPPORTED = ("amsgrad", "dampening", "differentiable", "maximize")
+_LEAST_MOMENTUM = 0.8
+"""With less, EF21's compressed estimate cannot follow SGD's noisy gradient, as the paper shows."""
 _WAY_OUT = "pass local_steps= to run the optimizer itself at each site"
 
 
@@ -42,6 +44,9 @@ class Translation:
             "weight_decay": step["weight_decay"],
         }
         """For `ef21.Optimizer`, to take the same steps."""
+        if self._is_sgd and self._momentum(first) < _LEAST_MOMENTUM:
+            # SGD is linear, so the mean of the sites' own steps is the pooled step too.
+            self.keywords["method"] = LOCAL_METHOD
 
     def require(self, job: Job) -> None:
         """Refuse a job under which the steps would not be torch's."""
