@@ -13,6 +13,7 @@ from ef21.cli.units import format_bytes, format_duration
 from ef21.common import tally
 from ef21.common.algorithm import pacing
 from ef21.common.errors import InputError
+from ef21.common.settings.resolve import LOCAL_BITS
 
 _SEGMENT_BYTES = 1448
 _HEADER_BYTES = 66
@@ -23,8 +24,6 @@ _BURST_SEGMENTS = 4
 _LEAST_ROUNDS = 5
 _WARM_UP_SHARE = 0.2
 """Of the rounds. The first ones load kernels and write a checkpoint."""
-_LOCAL_BITS = 0.75, 1.1
-"""For each weight, up and down, in a round of local steps. A large matrix takes fewer."""
 _ALIKE, _UNLIKE = 1.0, 0.0
 
 
@@ -89,9 +88,7 @@ def forecast(run: Run, line: Line) -> Forecast:
     here, own = _measure(run)
     assert run.summary is not None
     size = run.summary.parameters
-    sparse = (
-        own if run.takes_local_steps else (size * _LOCAL_BITS[0] / 8, size * _LOCAL_BITS[1] / 8)
-    )
+    sparse = own if run.takes_local_steps else (size * LOCAL_BITS[0] / 8, size * LOCAL_BITS[1] / 8)
     usual, timing = (
         here._replace(exchange=here.exchange + line.exchange_seconds(*sizes))
         for sizes in (own, sparse)

@@ -69,9 +69,9 @@ class Aggregator:
             total = torch.zeros_like(estimate)
             kernels.add_terms(total, terms)
             if self._downlink == "exact":
-                return Change(((1.0, _lossless(total.numpy())),), not self._cumulative)
+                return Change(((1.0, _lossless(total.numpy(force=True))),), not self._cumulative)
             whole = total.add_(estimate) if self._cumulative else total
-            return Change(((1.0, (Dense(0, Values(whole.numpy())),)),), from_zero=True)
+            return Change(((1.0, (Dense(0, Values(whole.numpy(force=True))),)),), from_zero=True)
         added_bytes = self.add(terms)
         if isinstance(self.compressor, Matched):
             self.compressor.update_bytes = added_bytes if update_bytes is None else update_bytes
@@ -100,7 +100,7 @@ class Aggregator:
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         if self.compressor is not None:
-            self.aggregate = state.pop("aggregate")
+            self.aggregate.copy_(state.pop("aggregate"))
             self.compressor.load_state(state)
 
 

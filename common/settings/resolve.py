@@ -15,7 +15,9 @@ from ef21.common.settings.section import Section
 
 LOSSLESS_DOWNLINKS = ("exact", "dense")
 _MATCHED_DOWNLINK = "matched:1.25"
-_LOCAL_UPLINK, _LOCAL_DOWNLINK = "best:0.75", "best:1.1"
+LOCAL_BITS = 0.75, 1.1
+"""What `auto` spends on each weight, up and down, in a round of local steps."""
+_LOCAL_UPLINK, _LOCAL_DOWNLINK = (f"best:{bits}" for bits in LOCAL_BITS)
 
 _TOP_K: Choices = {"rounds": 500, "method.uplink": "topk:1%"}
 _NETWORK: Choices = {"rounds": 2000, "step.schedule": "linear", "step.warmup": 50}

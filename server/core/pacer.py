@@ -26,6 +26,8 @@ class _Timed:
     elastic: bool
     held: float
     """How long its last update waited here for the others."""
+    is_first: bool
+    """A first round includes imports and compiling, so the second replaces it."""
 
 
 class Pacer:
@@ -49,10 +51,12 @@ class Pacer:
         for name, update in held.items():
             before = self._timed.get(member := members[name].id)
             timing = _measure(update, before, opened)
-            if before is not None:
+            if before is not None and not before.is_first:
                 pairs = zip(before.timing, timing, strict=True)
                 timing = Timing(*(old + _NEWS * (new - old) for old, new in pairs))
-            self._timed[member] = _Timed(timing, update.elastic, now - update.arrived)
+            self._timed[member] = _Timed(
+                timing, update.elastic, now - update.arrived, before is None
+            )
         self._timed = {member: timed for member, timed in self._timed.items() if member in active}
 
     def choose(self, course: Course) -> Course:
@@ -103,5 +107,5 @@ def _explain(pace: Pace, timing: Timing, likeness: float) -> str:
     step, overhead, exchange = (f"{1e3 * seconds:,.1f} ms" for seconds in timing)
     return (
         f"a step takes {step}, an exchange {exchange} and compressing for it {overhead}, and the "
-        f"sites' data is {data} ({likeness:.2f}). Each broadcast is applied {pace.lag} steps late"
+        f"sites' data is {data} ({likeness:.2f}). The lag is {pace.lag}"
     )
