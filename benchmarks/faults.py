@@ -78,9 +78,10 @@ def cluster_of(settings: list[str], worker_options: list[str]) -> Iterator[Clust
                 process.wait()
 
 
-def kills(data: str, rounds: int, seed: int) -> None:
+def kills(data: str, rounds: int, seed: int, local_steps: str) -> None:
     """Each victim is started again at once, a worker without its state."""
     settings = [f"rounds={rounds}", f"seed={seed}", "method.uplink=auto", "step.schedule=linear"]
+    settings.append(f"method.local_steps={local_steps}")
     draw = random.Random(seed)
     for count in (0, 20):
         with cluster_of([*settings, "step.warmup=50"], [f"--data={data}"]) as cluster:
@@ -133,9 +134,10 @@ def main() -> None:
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--local-steps", default="1", help="for kills")
     arguments = parser.parse_args()
     if arguments.trial == "kills":
-        kills(arguments.data, arguments.rounds or 4000, arguments.seed)
+        kills(arguments.data, arguments.rounds or 4000, arguments.seed, arguments.local_steps)
     else:
         soak(arguments.rounds or 50_000, 520)
 

@@ -1,6 +1,7 @@
 """Classify handwritten digits. Each site holds some of the classes."""
 
 import os
+from itertools import chain, islice, repeat
 
 import torch
 from sklearn.datasets import load_digits
@@ -18,8 +19,9 @@ loader = DataLoader(TensorDataset(images[is_ours], classes[is_ours]), 32, shuffl
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
-optimizer = ef21.Optimizer(model, lr=0.4)
-for inputs, labels in optimizer.batches(loader, rounds=450):
+optimizer = torch.optim.SGD(model.parameters(), lr=0.04, momentum=0.9)
+optimizer = ef21.wrap(model, optimizer)
+for inputs, labels in islice(chain.from_iterable(repeat(loader)), 450):
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(inputs), labels).backward()
     optimizer.step()

@@ -1,6 +1,7 @@
 """Classify handwritten digits. Each site holds some of the classes."""
 
 import os
+from itertools import chain, islice, repeat
 
 import torch
 from sklearn.datasets import load_digits
@@ -17,7 +18,7 @@ loader = DataLoader(TensorDataset(images[is_ours], classes[is_ours]), 32, shuffl
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.04, momentum=0.9)
-for inputs, labels in (batch for epoch in range(10) for batch in loader):
+for inputs, labels in islice(chain.from_iterable(repeat(loader)), 450):
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(inputs), labels).backward()
     optimizer.step()

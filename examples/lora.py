@@ -10,6 +10,7 @@ import argparse
 import os
 from pathlib import Path
 
+import torch
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
@@ -50,7 +51,7 @@ arguments = TrainingArguments(
 )
 model.to(arguments.device)
 
-with ef21.Optimizer(model, lr=1e-3, rule="adamw") as optimizer:
+with ef21.wrap(model, torch.optim.AdamW(model.parameters(), lr=2e-3)) as optimizer:
     trainer = Trainer(
         model,
         arguments,

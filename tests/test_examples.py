@@ -16,10 +16,10 @@ from ef21.common.storage.tables import read_rows
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_two_digits_loops_differ_in_two_lines_and_an_import():
+def test_the_two_digits_loops_differ_in_one_line_and_an_import():
     before, after = ((EXAMPLES / f"digits_{n}.py").read_text() for n in ("torch", "ef21"))
     changes = difflib.ndiff(before.splitlines(), after.splitlines())
-    assert [line[0] for line in changes if line[0] in "+-" and line[1:].strip()].count("+") == 3
+    assert [line[0] for line in changes if line[0] in "+-" and line[1:].strip()] == ["+", "+"]
 
 
 def test_the_digits_loop_learns_on_two_sites_what_it_learns_on_one(processes, tmp_path):

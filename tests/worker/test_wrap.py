@@ -159,5 +159,8 @@ def test_a_setting_that_changes_in_mid_run_is_refused(tmp_path):
             own.param_groups[0]["eps"] = 0.1
             with pytest.raises(ef21.InputError, match="eps"):
                 take_steps(optimizer, model, 0, 1)
+            own.add_param_group({"params": torch.zeros(1, requires_grad=True)})
+            with pytest.raises(ef21.InputError, match="groups are fixed"):
+                optimizer.step()
 
     assert train(tmp_path, twins(count=1), loop).summary["rounds"] == 2

@@ -27,6 +27,8 @@ from ef21.worker.transport.session import Session
 Batch = TypeVar("Batch")
 Parameters = Iterable[Tensor] | Iterable[dict[str, Any]]
 
+_GROUPS_ARE_FIXED = "the parameter groups are fixed once the optimizer has joined a run"
+
 
 class Steps(Protocol):
     """What `step()` does: `EveryStep` or `LocalSteps`."""
@@ -44,6 +46,7 @@ class Optimizer(torch_internals.BaseOptimizer):
     """
 
     _session: Session
+    _group_count: int
     _showing_shared = False
 
     def __init__(
@@ -109,6 +112,8 @@ class Optimizer(torch_internals.BaseOptimizer):
             self._session.wait()
         if self._showing_shared:
             raise InputError("step() cannot be called inside shared_weights()")
+        if len(self.param_groups) != self._group_count:
+            raise InputError(_GROUPS_ARE_FIXED)
         return self._steps.step(closure)
 
     def batches(
@@ -184,7 +189,7 @@ class Optimizer(torch_internals.BaseOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._joined:
-            raise InputError("the parameter groups are fixed once the optimizer has joined a run")
+            raise InputError(_GROUPS_ARE_FIXED)
         proposals.check_group(param_group)
         super().add_param_group(param_group)
 
@@ -225,7 +230,7 @@ class Optimizer(torch_internals.BaseOptimizer):
             self._session = kind(link, binding, holdings, self._loop_state)
             self._steps = self._make_steps(binding)
         self._session.start(self._load_loop_state)
-        self._joined = True
+        self._joined, self._group_count = True, len(self.param_groups)
         if not (link.home and link.home.record):
             edits.announce_start(link.participant.follower)
         open_sessions.add(self._session)
