@@ -1,5 +1,7 @@
 """Loading kernels while a process waits for the others, so that no round has to wait for it."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -18,7 +20,8 @@ from ef21.v1.vector_pb2 import Vector
 
 def load_kernels(job: Job) -> None:
     """Play one round on a toy model, which compiles its CPU kernels or reads them from cache."""
-    layout = Layout.of_shapes([(96, 96), (96,), (96, 96)])
+    *slots, table = Layout.of_shapes([(96, 96), (96,), (96, 96), (192, 96)]).slots
+    layout = Layout((*slots, replace(table, embedding=True)))
     x = torch.from_numpy(np.random.default_rng(0).random(layout.size, np.float32))
     gradient = layout.split(x.clone())
     kernels.all_finite(gradient)
