@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ef21.common.errors import ProtocolError
+from ef21.common.kernels import threads
 from ef21.common.kernels.backend import require_fit
 from ef21.common.kernels.loops import rice
 from ef21.common.payload import Packed, Part, Payload, Sparse
@@ -12,6 +13,8 @@ PART_BYTES = 16
 """About what a part's offset, count, scale and framing take."""
 
 MAX_CODE = 32767
+WORK_FOR_A_VALUE = 4
+"""Coding one takes about as long as a pass over this many entries."""
 
 _SPARE_BYTES = 8 * (rice.SPARE_WORDS + 2)
 """What the writer needs past a stream's end, its last, partial word included."""
@@ -21,10 +24,14 @@ _PADDINGS = [bytes(8 * rice.SPARE_WORDS + odd) for odd in range(8)]
 def packed_size(payload: Payload) -> int:
     """The bytes of values and indices, plus `PART_BYTES` for each part."""
     size = 0
-    for part in payload:
-        _, codes, gaps = pack(part)
+    for part, (_, codes, gaps) in zip(payload, pack_all(payload), strict=True):
         size += PART_BYTES + (len(codes) or part.values.codes.nbytes) + len(gaps)
     return size
+
+
+def pack_all(payload: Payload) -> list[Packed]:
+    values = sum([len(part.values.codes) for part in payload if part.packed is None])
+    return threads.each(pack, payload, WORK_FOR_A_VALUE * values)
 
 
 def pack(part: Part) -> Packed:

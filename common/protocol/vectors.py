@@ -1,6 +1,5 @@
 """Payloads to and from protobuf. What `decode` returns is safe to add to a vector."""
 
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from ef21.common import packing
 from ef21.common.errors import ProtocolError
+from ef21.common.kernels import threads
 from ef21.common.kernels.loops.elementwise import peak_magnitude
 from ef21.common.payload import MAX_RANK, Dense, Factors, Part, Payload, Sparse, Values
 from ef21.v1 import vector_pb2
@@ -21,13 +21,12 @@ _SUM_ROUNDING = 1.001
 
 def encode(payload: Payload, into: vector_pb2.Vector) -> None:
     into.SetInParent()
-    for part in payload:
+    for part, (floor, codes, gaps) in zip(payload, packing.pack_all(payload), strict=True):
         numbers = part.values.codes
         if not len(numbers):
             continue
         message = into.parts.add()
         message.offset, message.count, message.scale = part.offset, len(numbers), part.values.scale
-        floor, codes, gaps = packing.pack(part)
         if codes:
             message.codes, message.floor = codes, floor
         else:
@@ -53,7 +52,8 @@ def decode(vector: vector_pb2.Vector, size: int) -> Payload:
         if values > MAX_VALUES_PER_ENTRY * size or products > MAX_RANK * size:
             raise ProtocolError(f"a vector holds far more than a model of {size} entries needs")
         checked.append((message, size, offset, count, rows, columns))
-    return tuple(starmap(_decode_part, checked))
+    work = packing.WORK_FOR_A_VALUE * values
+    return tuple(threads.each(lambda arguments: _decode_part(*arguments), checked, work))
 
 
 def count_bytes(vector: vector_pb2.Vector) -> tuple[int, int]:

@@ -13,7 +13,8 @@ from arithmetic import F, added, on, same_bits
 
 from ef21.common import compressors, kernels
 from ef21.common.algorithm.replica import Change, Replica
-from ef21.common.compressors import Residual
+from ef21.common.compressors import Residual, Setup
+from ef21.common.compressors.lowrank import Factorizer
 from ef21.common.errors import Diverged
 from ef21.common.kernels import portable, sweep, threads
 from ef21.common.kernels.backend import Matrix, Span
@@ -166,6 +167,13 @@ def test_coarse_products_notice_what_is_not_finite(bad):
     target.view(torch.int32)[4321] = bad
     with pytest.raises(Diverged):
         compressors.create("lowrank:20", Layout.of_shapes([(100, 100)])).compress(Residual(target))
+
+
+def test_a_residual_of_rank_one_is_sent_by_two_power_steps_of_high_rank():
+    target = torch.ones(500 * 500)
+    factorizer = Factorizer(Setup(Layout.of_shapes([(500, 500)]), value_bits=32), {0: 120}, 2)
+    residual = Residual(target)
+    assert compressors.deliver(residual, factorizer.compress(residual), measure=True) < 1e-9
 
 
 def test_every_stretch_is_checked_and_measured():

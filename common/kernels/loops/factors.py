@@ -125,13 +125,13 @@ def orthonormalize(factor: Floats, root: Square) -> bool:
 
 @exact
 def drop_faint(left: Floats, weights: Floats) -> None:
-    """Clear the rows in which unit directions hold next to nothing. `weights` is scratch."""
+    """Clear the rows in which the directions hold next to nothing. `weights` is scratch."""
     clear(weights)
     for k in range(len(left)):
         direction = left[k]
         for row in range(len(weights)):
             weights[row] += direction[row] * direction[row]
-    least = np.float32(_FAINT * len(left) / len(weights))
+    least = np.float32(_FAINT * dot(flat(left), flat(left)) / len(weights))
     for k in range(len(left)):
         direction = left[k]
         for row in range(len(weights)):
