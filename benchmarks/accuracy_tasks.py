@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks import course
+from benchmarks.courses import mlp
+from benchmarks.courses.text import DistilGpt2, Reader
 from ef21.common.settings.job import Job
 from ef21.lab.data import text
 from ef21.lab.task import Shard, Task, agree, load_shard, load_shards
@@ -51,6 +53,17 @@ def texts(job: Job, data: Path, held_out: bool) -> list["Texts"]:
     return [Texts(job.seed, index) for index in range(job.workers)]
 
 
+def fine_tune(job: Job, data: Path, held_out: bool) -> list[Reader]:
+    return DistilGpt2((data,), job.seed).sites()
+
+
+def held_out_loss(sites: Sequence[Reader]) -> dict[str, float]:
+    """The first site's model on all sites' held-out text."""
+    for site in sites:
+        site.model = sites[0].model
+    return {"test_loss": fmean(site.held_out_loss() for site in sites)}
+
+
 def pooled(sites: Sequence[Task]) -> dict[str, float]:
     """The first site's model on all sites' test rows."""
     for site in sites:
@@ -79,7 +92,7 @@ def _tasks(job: Job, shards: list[Shard], held_out: bool) -> list[Task]:
 
 def _hold_out(shard: Shard) -> Shard:
     if shard.train.kind != "text":
-        return course._hold_out(shard)
+        return mlp.hold_out(shard)
     train, test = text.hold_out(shard.train)
     return replace(shard, train=train, test=test)
 

@@ -5,15 +5,19 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, repeat
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 import ef21
+from benchmarks.courses.base import Site
 from ef21.common.algorithm import schedules
 from ef21.common.net.address import Address
 from ef21.common.settings.choices import Choices
+from ef21.common.settings.job import Job
 from ef21.common.settings.resolve import resolve
 from ef21.common.storage.run_folder import RunFolder
 from ef21.common.summary import Summary
@@ -21,30 +25,11 @@ from ef21.server.core.actions import Notice
 from ef21.server.master import Master
 
 
-class Site(Protocol):
-    model: nn.Module
-
-    def batch(self, done: int, size: int, /) -> tuple[Tensor, Tensor]: ...
-
-    def loss(self, inputs: Tensor, labels: Tensor, /) -> Tensor: ...
-
-
 def train_dense(sites: Sequence[Site], settings: Choices, *, bfloat16: bool) -> None:
-    """Train the first site's model on all sites' batches, with momentum SGD or AdamW.
-
-    The step size has ef21's meaning, so SGD's learning rate is η times it.
-    """
+    """Train the first site's model on all sites' batches."""
     job, first = resolve(settings, built_in=False), sites[0]
-    step, eta, parameters = job.step, job.method.eta, list(first.model.parameters())
-    optimizer: torch.optim.Optimizer
-    if step.rule == "adamw":
-        betas = (1 - eta, step.beta)
-        optimizer = torch.optim.AdamW(parameters, step.size, betas, weight_decay=0, fused=True)
-    else:
-        optimizer = torch.optim.SGD(parameters, eta * step.size, momentum=1 - eta, fused=True)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda done: schedules.step_factor(step, done, job.rounds)
-    )
+    optimizer = _torch_optimizer(job, first.model)
+    scheduler = _scheduler(job, optimizer)
     for done in range(settings["rounds"]):
         optimizer.zero_grad()
         for site in sites:
@@ -53,16 +38,32 @@ def train_dense(sites: Sequence[Site], settings: Choices, *, bfloat16: bool) -> 
         scheduler.step()
 
 
-def train_cluster(sites: Sequence[Site], settings: Choices, *, bfloat16: bool) -> Summary:
-    """Each site is a thread with its own `ef21.Optimizer`, and its own TLS socket on loopback."""
+def train_cluster(
+    sites: Sequence[Site], settings: Choices, *, bfloat16: bool, wrap: bool
+) -> Summary:
+    """Each site is a thread with its own `ef21.Optimizer`, and its own TLS socket on loopback.
+
+    With `wrap`, the `step` settings go to dense training's optimizer and scheduler, not the master.
+    """
+    job = resolve(settings, built_in=False)
+    if wrap:
+        settings = {key: value for key, value in settings.items() if not key.startswith("step.")}
 
     def work(index: int, keywords: dict[str, Any]) -> None:
         site = sites[index]
-        with ef21.Optimizer(site.model, index=index, **keywords) as optimizer:
-            for batch in optimizer.batches(_batches(site, optimizer.job.task.batch)):
+        if wrap:
+            own = _torch_optimizer(job, site.model)
+            optimizer = ef21.wrap(site.model, own, index=index, **keywords)
+        else:
+            optimizer = ef21.Optimizer(site.model, index=index, **keywords)
+        with optimizer:
+            scheduler = _scheduler(job, optimizer) if wrap else None
+            for batch in optimizer.batches(_batches(site, job.task.batch)):
                 optimizer.zero_grad()
                 _backward(site, batch, bfloat16)
                 optimizer.step()
+                if scheduler:
+                    scheduler.step()
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(sites) + 1) as pool:
         claimed = RunFolder.claim(Path(folder))
@@ -88,6 +89,19 @@ class _Warnings:
 
     def progress(self, summary: Summary) -> None:
         pass
+
+
+def _torch_optimizer(job: Job, model: nn.Module) -> Optimizer:
+    """The step size has ef21's meaning, so SGD's learning rate is η times it."""
+    step, eta = job.step, job.method.eta
+    if step.rule == "adamw":
+        betas = (1 - eta, step.beta)
+        return AdamW(model.parameters(), step.size, betas, weight_decay=0, fused=True)
+    return SGD(model.parameters(), eta * step.size, momentum=1 - eta, fused=True)
+
+
+def _scheduler(job: Job, optimizer: Optimizer) -> LambdaLR:
+    return LambdaLR(optimizer, lambda done: schedules.step_factor(job.step, done, job.rounds))
 
 
 def _batches(site: Site, size: int) -> Iterator[tuple[Tensor, Tensor]]:

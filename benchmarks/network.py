@@ -9,6 +9,7 @@ No namespace has a name or a route out. Each lasts only while a process is in it
 ends those with the thread that started them, so even a killed benchmark leaves nothing behind.
 """
 
+import math
 import os
 import shutil
 import signal
@@ -52,6 +53,14 @@ class Link:
         if not (0 <= link.delay_ms <= 1e4 and (link.megabits is None or 0 < link.megabits <= 1e5)):
             raise ValueError(f"{text} is out of range")
         return link
+
+    @property
+    def bytes_a_second(self) -> float:
+        return math.inf if self.megabits is None else self.megabits * 1e6 / 8
+
+    def one_of_two(self) -> "Link":
+        """For both ends of a path, which then has this link's round trip and not twice that."""
+        return Link(self.megabits, self.delay_ms / 2)
 
     def __str__(self) -> str:
         rate = "unshaped" if self.megabits is None else f"{self.megabits:,g} Mbit/s"

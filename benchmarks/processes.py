@@ -59,12 +59,16 @@ class Crew:
             threading.Thread(target=self._listen, args=(process,), daemon=True).start()
 
     def start_ef21_master(
-        self, address: str, settings: Mapping[str, object], host: Host | None = None
+        self,
+        address: str,
+        settings: Mapping[str, object],
+        host: Host | None = None,
+        options: Command = (),
     ) -> dict[str, object]:
         """Run `ef21 server`, and return the keywords with which an `ef21.Optimizer` joins it."""
         out = self.folder / "run"
         command = [EF21, "server", "--listen", address, "--out", out, *assignments(settings)]
-        self.start("master", command, host, speaks=False)
+        self.start("master", [*command, *options], host, speaks=False)
         self.wait_until((out / "join.token").exists)
         return {"server": address, "token": out / "join.token"}
 
