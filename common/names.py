@@ -27,6 +27,10 @@ def natural_order(name: str) -> tuple[str, int, str]:
     return stem, len(name), name
 
 
+MANY = 10
+"""As many names as a line about tensors lists."""
+
+
 def listing(names: Sequence[str], most: int = 3) -> str:
     hidden = len(names) - most
     return printable(", ".join(names[:most])) + (f" and {hidden} more" if hidden > 0 else "")

@@ -47,7 +47,8 @@ class Excursion:
         torch.sub(x.expand_as(self._error), self._error, alpha=trust, out=self._anchor)
         self._weights.add_(self._anchor)
 
-    def start_over(self, x: Tensor) -> None:
-        """Forget all that is unsent."""
-        self._error.zero_()
+    def stand_at(self, x: Tensor) -> None:
         self._weights.copy_(self._anchor.copy_(x))
+
+    def forget(self) -> None:
+        self._error.zero_()

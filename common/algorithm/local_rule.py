@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ef21.common import kernels
@@ -17,11 +18,12 @@ class LocalRule:
     def __init__(self, layout: Layout, settings: StepSettings, weights: Tensor) -> None:
         self._replica = Replica(layout, settings, weights)
         self.state = {key: v for key, v in self._replica.vectors().items() if key != "x"}
+        # The site's own count, since its moments may be younger than the run.
+        self._steps = self.state["steps"] = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def step(
         self,
         gradient: Gradient,
-        number: int,
         sizes: list[float],
         decays: list[float],
         eta: float,
@@ -36,6 +38,6 @@ class LocalRule:
             change = Change(((1.0, (Dense(0, Values(numbers)),)),))
         else:
             kernels.blend(replica.estimate, gradient, eta)
-        step = replica.plan(change, number, sizes, decays, eta)
+        step = replica.plan(change, int(self._steps.add_(1)), sizes, decays, eta)
         step.idle = idle
         replica.advance(change, step)

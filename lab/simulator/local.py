@@ -48,7 +48,7 @@ class LocalSimulation(Simulation):
             job.method.eta * eta_factor(job.method, done),
         )
         for rule, gradient in zip(self._rules, self._gradient, strict=True):
-            rule.step([gradient], done + 1, *terms)
+            rule.step([gradient], *terms)
 
     def _exchange(self) -> None:
         weights, course = self._weights.tolist(), self._course

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ef21.common import kernels
 from ef21.common.errors import InputError
-from ef21.common.names import listing
+from ef21.common.names import MANY, listing
 from ef21.common.protocol.manifest import Manifest, allocate, digest, tensor_key
 from ef21.common.protocol.spans import SpanWriter, whole
 from ef21.common.settings.resolve import choose_downlink
@@ -19,7 +19,6 @@ from ef21.server.core.starting_weights import Match, StartingWeights
 from ef21.v1.master_pb2 import Downstream, Register
 from ef21.v1.model_pb2 import Span, Spans, TensorSpec
 
-_MOST_NAMES = 8
 _TYPICAL_MBIT = 20
 _LARGE_UPLOAD_BYTES = 10_000_000
 
@@ -125,7 +124,7 @@ class Founding:
         unlike = [p.name for p in self._founders if self._filed & _differing(manifest, p)]
         if unlike:
             texts.append(
-                f"the weights of {listing(unlike, _MOST_NAMES)} differ from {name}, so they "
+                f"the weights of {listing(unlike, MANY)} differ from {name}, so they "
                 "download its own; a worker that loads the same file downloads nothing"
             )
         agreements = self._weights.agreement, self.source.register.agreement

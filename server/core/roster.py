@@ -122,7 +122,7 @@ class Roster:
             site.compute_seconds += update.compute_seconds
             site.compress_seconds += update.compress_seconds
             site.waiting_seconds += max(0.0, seconds - busy)
-            site.skipped_batches += update.skipped
+            site.skipped_batches += update.skipped_batches
             if update.compression_error is not None:
                 site.compression_error = update.compression_error
 

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from ef21.common.errors import InputError
-from ef21.common.names import listing
+from ef21.common.names import MANY, listing
 from ef21.common.protocol.manifest import DTYPES, TRAINED, Manifest, digest_pieces
 from ef21.server.core.actions import Notice
 from ef21.v1.model_pb2 import TensorSpec
-
-_MOST_NAMES = 8
 
 
 class Stored(NamedTuple):
@@ -75,7 +73,7 @@ class Match:
         if prefix := self._dropped or self._added:
             facts.append(f"its names {'lack' if self._dropped else 'have'} the prefix {prefix!r}")
         if self._renamed:
-            facts.append(f"it has {listing(self._renamed, _MOST_NAMES)} under other names")
+            facts.append(f"it has {listing(self._renamed, MANY)} under other names")
         notices = [Notice("; ".join(facts + self._left_over()))]
         if faults := self._faults():
             text = f"{founder} uploads what {name} cannot give: {'; '.join(faults)}"
@@ -115,14 +113,14 @@ class Match:
         return self._digests[form]
 
     def _faults(self) -> list[str]:
-        faults = [listing(self._misfits, _MOST_NAMES)] if self._misfits else []
+        faults = [listing(self._misfits, MANY)] if self._misfits else []
         if self._lacking:
-            faults.append(f"the file lacks {listing(self._lacking, _MOST_NAMES)}")
+            faults.append(f"the file lacks {listing(self._lacking, MANY)}")
         return faults
 
     def _left_over(self) -> list[str]:
         unused = list(self._unused)
-        return [f"the model lacks {listing(unused, _MOST_NAMES)}"] if unused else []
+        return [f"the model lacks {listing(unused, MANY)}"] if unused else []
 
 
 def _prefixes(names: Collection[str], keys: Collection[str]) -> tuple[str, str]:

@@ -282,7 +282,7 @@ class Training(Machine[Phase]):
             if peer := self._peers.by_name.get(name):
                 self._expel(peer, error)
         for name, update in held.items():
-            if update.skipped and not self.roster.sites[name].skipped_batches:
+            if update.skipped_batches and not self.roster.sites[name].skipped_batches:
                 self._peers.warn(f"{name} skipped a batch whose gradient was not finite")
         self._terms_are_new = False
         self._broadcast(held[leader], now)

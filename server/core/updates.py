@@ -33,6 +33,7 @@ class HeldUpdate:
     eta: float
     scheduler_steps: int
     skipped: bool
+    skipped_batches: int
     norms: tuple[float, float]
     """Of the gradient, and of its part for the biases."""
     idle: frozenset[int]
@@ -94,6 +95,7 @@ class Updates:
             eta=update.eta,
             scheduler_steps=update.scheduler_steps,
             skipped=update.skipped,
+            skipped_batches=max(update.skipped_steps, update.skipped),
             norms=norms,
             idle=idle,
             verify=update.verify,

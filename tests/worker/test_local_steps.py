@@ -4,7 +4,9 @@ import copy
 import threading
 import time
 from functools import partial
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from cluster import PATIENCE, ThreadCluster, assert_replicas_equal, read_ledger
@@ -26,6 +28,7 @@ from torch import nn
 from torch.optim import LBFGS, SGD, AdamW, lr_scheduler
 
 import ef21
+from ef21.worker.transport.connection import Connection
 
 
 def wrap(join, optimizer, **keywords):
@@ -43,7 +46,7 @@ def adamw(model):
 
 
 def decay(optimizer):
-    return lr_scheduler.ExponentialLR(optimizer, 0.97)
+    return lr_scheduler.LambdaLR(optimizer, lambda done: np.power(0.97, done))
 
 
 def run_batches(optimizer, model, index, steps, scheduler=None):
@@ -82,7 +85,7 @@ def test_the_first_round_moves_x_by_the_mean_displacement_times_one_plus_mu(tmp_
     moved = flat(models[0]) - start
     gain = float(moved.norm() / mean.norm())
     torch.testing.assert_close(moved, gain * mean, atol=1e-6, rtol=0)
-    assert 1 < gain == pytest.approx(1 + (1 - shrinkage.item()) * (1 - 1 / 5), abs=0.04)
+    assert 1 < gain == pytest.approx(1 + (1 - shrinkage.item() ** 1.3) * (1 - 1 / 5), abs=0.04)
 
 
 def test_steps_go_on_while_the_broadcast_is_awaited(tmp_path):
@@ -235,6 +238,67 @@ def test_weights_loaded_just_before_close_do_not_reach_the_shared_model(tmp_path
     cluster = train(tmp_path, models := twins(), loop)
     assert assert_saved(cluster.folder.model, mlp, models)[0].weight.abs().max() < 1
     assert "0.weight" in caplog.text
+
+
+def test_a_loop_that_clamps_after_every_step_loses_none_at_close(tmp_path, caplog):
+    def steps(optimizer, model):
+        for _ in range(11):
+            take_steps(optimizer, model, 0, 1)
+            with torch.no_grad():
+                model[0].weight.clamp_(-0.2, 0.2)
+
+    def loop(model, _, join):
+        with wrap(join, adamw(model), local_steps=64, **LOSSLESS) as optimizer:
+            steps(optimizer, model)
+
+    train(tmp_path, models := twins(count=1), loop)
+    steps(adamw(reference := build(mlp)), reference)
+    assert_same_weights(models[0], reference)
+    assert len(caplog.records) == 1
+
+
+def test_an_interrupted_wait_loses_no_step(tmp_path, monkeypatch):
+    def loop(model, index, join):
+        with wrap(join, adamw(model), local_steps=4, lag=2, **LOSSLESS) as optimizer:
+            take_steps(optimizer, model, index, 5)
+            with monkeypatch.context() as patch:
+                patch.setattr(Connection, "receive", Mock(side_effect=KeyboardInterrupt))
+                with pytest.raises(KeyboardInterrupt):
+                    take_steps(optimizer, model, index, 1)
+            run_batches(optimizer, model, index, 12)
+
+    train(tmp_path, models := twins(count=1), loop)
+    take_steps(adamw(reference := build(mlp)), reference, 0, 12)
+    assert_same_weights(models[0], reference)
+
+
+def test_a_batch_of_nan_is_counted_and_leaves_the_statistics_whole(tmp_path):
+    def loop(model, _, join):
+        inputs, labels = shard(0)
+        with wrap(join, adamw(model), local_steps=8) as optimizer:
+            for step in range(16):
+                optimizer.zero_grad()
+                outputs = model(inputs * (1 if step % 4 else torch.nan))
+                nn.functional.cross_entropy(outputs, labels).backward()
+                optimizer.step()
+                assert model[0].running_mean.isfinite().all()
+
+    cluster = train(tmp_path, [nn.Sequential(nn.BatchNorm1d(8), *mlp())], loop)
+    assert cluster.summary["workers"][0]["skipped_batches"] == 4
+
+
+def test_a_straggler_ends_each_loop_on_the_shared_weights(tmp_path):
+    def loop(model, index, join):
+        with wrap(join, adamw(model), local_steps=4, lag=2) as optimizer:
+            for end in (22, 44):
+                for _ in optimizer.batches([None], steps=end):
+                    time.sleep(0.03 * index)
+                    take_steps(optimizer, model, index, 1)
+                own = copy.deepcopy(model)
+                with optimizer.shared_weights():
+                    assert_same_weights(model, own, 0)
+
+    train(tmp_path, twins(), loop, {"cluster.deadline": 0.02, "rounds": 44})
 
 
 def test_a_late_joiner_takes_up_the_runs_step_and_schedule(tmp_path):

@@ -6,13 +6,11 @@ from contextlib import contextmanager
 
 from ef21.common.errors import InputError
 from ef21.common.limits import CHECKSUM_ROUNDS
-from ef21.common.names import listing
+from ef21.common.names import MANY, listing
 from ef21.worker.adapters.binding import Binding
 from ef21.worker.core.follower import Follower, Weights
 
 log = logging.getLogger("ef21")
-
-_MOST_NAMES = 10
 
 
 class Edits:
@@ -53,7 +51,7 @@ class Edits:
                 "the loop changes frozen tensors (%s). They stay this site's own, and only its "
                 "saved state keeps them; to share them and have the master save them, make them "
                 "buffers",
-                listing(self._moving, _MOST_NAMES),
+                listing(self._moving, MANY),
             )
 
 
@@ -66,6 +64,17 @@ def require_unedited(binding: Binding) -> None:
         )
 
 
+def announce_local(binding: Binding) -> bool:
+    """Say so if the loop has written to the weights since its last local step."""
+    if name := binding.edited():
+        log.warning(
+            "%s was written to outside the optimizer. With local steps such a change counts as "
+            "training, and reaches every site",
+            name,
+        )
+    return name is not None
+
+
 def announce_start(follower: Follower) -> None:
     """Say which of the weights that the model came with were replaced as it joined."""
     snapshot, manifest = follower.snapshot, follower.state.manifest
@@ -73,7 +82,7 @@ def announce_start(follower: Follower) -> None:
         source = f"those of {snapshot.founder or 'the founder'}, which the run starts from"
         if snapshot.position.round:
             source = f"the run's, as of round {snapshot.position.round}"
-        which = listing(names, _MOST_NAMES)
+        which = listing(names, MANY)
         log.warning("this site's starting weights (%s) were replaced by %s", which, source)
 
 

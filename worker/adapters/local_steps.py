@@ -21,7 +21,7 @@ class Skipped(Exception):
     """The batch's gradient is not finite, so no step is taken on it."""
 
 
-class Batch:
+class Evaluation:
     """One call of `step()`. Calling it runs the closure, and makes the gradient fit to step on."""
 
     gradient: Gradient
@@ -56,7 +56,7 @@ class Inner(Protocol):
     proportional: bool
     """Its steps grow with the gradient, as SGD's do."""
 
-    def step(self, batch: Batch, job: Job, done: int, factor: float) -> None:
+    def step(self, batch: Evaluation, job: Job, done: int, factor: float) -> None:
         """Take the step after `done`, at `factor` times the rate that the job's schedule gives."""
 
 
@@ -78,14 +78,18 @@ class LocalSteps:
         self._edits.watch_frozen()
         if not (done := session.rounds.step):
             edits.require_unedited(self._binding)
+        if not (place := session.rounds.place).edits:
+            place.edits = edits.announce_local(self._binding)
         self._schedulers.before_round(done, session.rounds.scheduler_steps(done))
-        batch = Batch(self._optimizer, self._binding, closure)
+        batch = Evaluation(self._optimizer, self._binding, closure)
         fixed = session.participant.follower.state.carried.statistics_round
         factor = batch_norm.ramp(fixed, done + 1)
-        factor *= session.rounds.place.sgd_share if self._inner.proportional else 1.0
-        with suppress(Skipped):
-            self._inner.step(batch, session.link.greeting.job, done, factor)
-        self._binding.collect()
+        factor *= place.sgd_share if self._inner.proportional else 1.0
+        try:
+            with suppress(Skipped):
+                self._inner.step(batch, session.link.greeting.job, done, factor)
+        finally:
+            self._binding.collect()
         batch.facts.scheduler_steps = self._schedulers.steps
         session.after_step(batch.facts)
         return batch.losses[0] if batch.losses else None
@@ -105,7 +109,7 @@ class JobRule:
         session.participant.contributor.sender.method.state.update(own)
         self.state = state_dicts.views(binding, self._rule.state)
 
-    def step(self, batch: Batch, job: Job, done: int, factor: float) -> None:
+    def step(self, batch: Evaluation, job: Job, done: int, factor: float) -> None:
         batch()
         binding, terms = self._binding, Update()
         proposals.follow_step_size(self._optimizer, job)
@@ -115,5 +119,5 @@ class JobRule:
         decays = terms.weight_decays[:] or [0.0] * len(sizes)
         eta = proposals.eta(groups, job, done)
         binding.collect()
-        self._rule.step(batch.gradient, done + 1, sizes, decays, eta, binding.idle())
+        self._rule.step(batch.gradient, sizes, decays, eta, binding.idle())
         binding.publish()

@@ -108,10 +108,9 @@ class Optimizer(torch_internals.BaseOptimizer):
         A batch whose gradient is not finite is skipped, and the run goes ahead without it.
         """
         open_sessions.note_use(self._session)
-        if self._session.interrupted:
+        self._require_own_weights("step")
+        if self._session.behind:
             self._session.wait()
-        if self._showing_shared:
-            raise InputError("step() cannot be called inside shared_weights()")
         if len(self.param_groups) != self._group_count:
             raise InputError(_GROUPS_ARE_FIXED)
         return self._steps.step(closure)
@@ -128,6 +127,7 @@ class Optimizer(torch_internals.BaseOptimizer):
             raise InputError("rounds and steps are one setting; give only one of them")
         if (end := rounds if steps is None else steps) is None and self.job.rounds is None:
             raise InputError("batches() needs steps, since the job sets no rounds")
+        self._require_own_weights("batches")
         self._session.aim_at(end)
         try:
             self._session.wait()
@@ -168,6 +168,7 @@ class Optimizer(torch_internals.BaseOptimizer):
 
     def close(self) -> None:
         """Leave the run, with the shared weights in the model. It ends once all workers have."""
+        self._require_own_weights("close")
         self._loop.release()
         try:
             with edits.announcing_end(self._session.participant.follower):
@@ -209,6 +210,10 @@ class Optimizer(torch_internals.BaseOptimizer):
         # torch would round the state to each parameter's type, and replace its tensors.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(own)
+
+    def _require_own_weights(self, method: str) -> None:
+        if self._showing_shared:
+            raise InputError(f"{method}() cannot be called inside shared_weights()")
 
     def _bind(self, model: nn.Module, params: Parameters | None) -> Binding:
         # torch.compile's wrapper would prefix every name.

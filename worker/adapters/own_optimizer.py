@@ -2,10 +2,11 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from ef21.common.algorithm import schedules
 from ef21.common.errors import InputError
 from ef21.common.protocol.spans import as_bytes, as_tensor
 from ef21.common.settings.job import Job
-from ef21.worker.adapters.local_steps import Batch
+from ef21.worker.adapters.local_steps import Evaluation
 
 _KEY = "optimizer"
 _SCRIPTED = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
@@ -25,7 +26,7 @@ class OwnOptimizer:
         self.optimizer = optimizer
         self.proportional = isinstance(optimizer, torch.optim.SGD)
 
-    def step(self, batch: Batch, job: Job, done: int, factor: float) -> None:
+    def step(self, batch: Evaluation, job: Job, done: int, factor: float) -> None:
         with self._scaled(factor * schedules.step_factor(job.step, done, job.rounds)):
             if batch.closure is None:
                 batch()
@@ -40,19 +41,18 @@ class OwnOptimizer:
         groups[:], self.optimizer.param_groups = self.optimizer.param_groups, groups
 
     def state(self) -> dict[str, Tensor]:
-        torch.save(self.optimizer.state_dict(), file := io.BytesIO())
+        saved = self.optimizer.state_dict()
+        groups = [_plain(group, but=_SCRIPTED) for group in saved["param_groups"]]
+        state = {key: _plain(own) for key, own in saved["state"].items()}
+        torch.save(saved | {"param_groups": groups, "state": state}, file := io.BytesIO())
         return {_KEY: as_tensor(file.getvalue())}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
-        name = type(self.optimizer).__name__
+        name, groups = type(self.optimizer).__name__, self.optimizer.param_groups
         try:
             saved = torch.load(io.BytesIO(as_bytes(state.pop(_KEY))), "cpu", weights_only=True)
-            for group, current in zip(
-                saved["param_groups"], self.optimizer.param_groups, strict=True
-            ):
+            for group, current in zip(saved["param_groups"], groups, strict=True):
                 group.update({key: current[key] for key in _SCRIPTED if key in current})
-                for key in set(_SCRIPTED) - current.keys():
-                    group.pop(key, None)
             self.load_state_dict(saved)
         except (KeyError, ValueError, pickle.UnpicklingError) as error:
             raise InputError(f"the saved state does not fit this {name}: {error}") from None
@@ -68,3 +68,10 @@ class OwnOptimizer:
         finally:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
+
+
+def _plain(values: Any, but: Collection[str] = ()) -> Any:
+    """With Python's numbers for NumPy's, which torch refuses to load."""
+    if isinstance(values, dict):
+        return {key: _plain(value) for key, value in values.items() if key not in but}
+    return values.item() if isinstance(values, np.generic) else values

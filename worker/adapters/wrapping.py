@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ef21.common.errors import InputError
-from ef21.common.settings.job import LOCAL_METHOD
+from ef21.common.settings.job import LOCAL_METHOD, Job
+from ef21.common.settings.resolve import as_choices
 from ef21.worker.adapters.binding import Binding
 from ef21.worker.adapters.every_step import EveryStep
 from ef21.worker.adapters.keywords import Keywords, open_link
@@ -18,6 +19,10 @@ from ef21.worker.transport.link import Link
 from ef21.worker.transport.local_session import LocalSession
 
 _OPTIMIZERS_OWN = ("lr", "size", "params", "rule", "eta", "beta", "epsilon", "weight_decay")
+_OPTIMIZERS_SETTINGS = (
+    *("method.eta", "method.eta_schedule"),
+    *("step.rule", "step.weight_decay", "step.beta", "step.epsilon"),
+)
 
 
 def wrap(
@@ -86,8 +91,12 @@ class _Wrapped(Optimizer):
         if not job.local:
             assert self._translation is not None
             self._translation.require(job)
-        elif self._translation is None and job.step.weight_decay:
-            raise InputError("the job sets step.weight_decay; set it on the optimizer instead")
+            return
+        ignored = _OPTIMIZERS_SETTINGS if self._translation is None else ("method.eta_schedule",)
+        stated, usual = as_choices(job), as_choices(Job())
+        if key := next((key for key in ignored if stated[key] != usual[key]), None):
+            name = type(self._own.optimizer).__name__
+            raise InputError(f"the job sets {key}, but {name} steps as it does; leave that out")
 
     def _make_steps(self, binding: Binding) -> Steps:
         if not isinstance(session := self._session, LocalSession):

@@ -23,11 +23,17 @@ class Place(BaseModel):
     away: tuple[int, int] | None = None
     """The step at which it sent an update, and the one at which it is to rejoin."""
     taken: int = 0
+    skipped: int = 0
     covered: float = 0.0
     norms: tuple[float, float] | None = None
-    """Since its last update: its own steps, the run's, and its largest finite gradient."""
+    """Since its last update: its own steps, those skipped, the run's, and its largest gradient."""
     schedule: tuple[int, int] = (0, 0)
     """A step, and how often its scheduler had stepped before that one."""
+    edits: bool = False
+    """The loop has written to the weights between its steps."""
+
+    def clear_steps(self) -> None:
+        self.taken, self.skipped, self.covered, self.norms = 0, 0, 0.0, None
 
 
 class LocalRounds:
@@ -51,7 +57,8 @@ class LocalRounds:
         return step - 1 if count == at - 1 else count
 
     def update_due(self, end: int | None) -> bool:
-        return self.place.away is None and self.place.step >= self._boundary(end)
+        place = self.place
+        return place.away is None and place.taken > 0 and place.step >= self._boundary(end)
 
     def count(self, facts: Update, end: int | None, *, elastic: bool) -> None:
         """Note one of the loop's steps. `end` is the step at which it will stop, if known."""
@@ -63,7 +70,10 @@ class LocalRounds:
         place.schedule = self.step + 1, facts.scheduler_steps
         place.step = round(place.step + stride, 6)
         place.taken, place.covered = place.taken + 1, place.covered + stride
-        if not facts.skipped:
+        if facts.skipped:
+            place.skipped += 1
+            self._model.mend_buffers(self._state.extras)
+        else:
             place.norms = max(place.norms or (0.0, 0.0), (facts.gradient_norm, facts.bias_norm))
 
     def leave(self, into: Update) -> None:
@@ -76,15 +86,17 @@ class LocalRounds:
         vectors.encode(dense_payload(sketch, SKETCH_BITS), into.sketch)
         into.round = number = max(self.step, self._state.round + 1)
         into.steps, into.scheduler_steps = place.taken, self.scheduler_steps(number)
-        into.skipped = place.norms is None
+        into.skipped, into.skipped_steps = place.norms is None, place.skipped
         into.gradient_norm, into.bias_norm = place.norms or (0.0, 0.0)
         place.away = number, number + self._state.carried.course.lag
-        place.taken, place.covered, place.norms = 0, 0.0, None
+        place.clear_steps()
 
-    def rejoin(self, *, wholly: bool = False) -> None:
-        """Follow x, and the run's count of steps. `wholly` leaves out what is unsent."""
+    def rejoin(self) -> None:
+        """Follow x, and the run's count of steps."""
         place, state = self.place, self._state
-        self._excursion.rejoin(state.replica.x, 0.0 if wholly else state.carried.course.trust)
+        if place.followed is None:
+            self.drop_steps()
+        self._excursion.rejoin(state.replica.x, state.carried.course.trust)
         self._model.publish()
         expected = place.away[0] if place.away else place.followed
         if expected is None or not expected <= state.round <= place.step:
@@ -94,10 +106,16 @@ class LocalRounds:
         place.away, place.followed = None, state.round
         place.sgd_share = state.carried.course.sgd_share
 
-    def start_over(self) -> None:
-        """Put x in the model, and forget all that is unsent."""
-        self._excursion.start_over(self._state.replica.x)
+    def drop_steps(self) -> None:
+        """Put x itself in the model, in place of any steps since the last update."""
+        self._excursion.stand_at(self._state.replica.x)
         self._model.publish()
+        self.place.clear_steps()
+        self.place.step = self.place.away[0] if self.place.away else self._state.round
+
+    def start_over(self) -> None:
+        """Its vectors may be half updated, so it trusts none of them."""
+        self._excursion.forget()
         self.place = Place(step=self._state.round)
 
     def _boundary(self, end: int | None) -> int:

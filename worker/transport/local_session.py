@@ -33,28 +33,36 @@ class LocalSession(Session):
         assert self.participant.local is not None
         return self.participant.local
 
+    @property
+    def behind(self) -> bool:
+        return self.interrupted or (self.rounds.place.away is None and super().behind)
+
     def after_step(self, facts: Update) -> None:
         """`facts` has the step's norms, whether it was skipped, and the scheduler's count."""
         with self._guard:
             self.rounds.count(facts, self._end, elastic=self.elastic)
-            self._exchange(final=self._ends_by(self.rounds.step))
+            self._do_what_is_due()
             self.link.raise_if_stopping()
 
     def wait(self) -> None:
-        """As after a stop or a pause: catch up, and do whatever has fallen due."""
+        """As after a stop or a pause: catch up, and do whatever has fallen due meanwhile."""
         super().wait()
         with self._guard:
-            self._exchange(final=self._ends_by(self.rounds.step))
+            self._do_what_is_due()
 
     def close(self, *, at_exit: bool = False) -> None:
         """Send the steps that are left, and end with x in the model."""
         if not (self.closed or self.interrupted or self.link.stopping):
-            if name := self._model.edited():
+            # What a loop does after every step is part of its training, and loading is not.
+            if (name := self._model.edited()) and not self.rounds.place.edits:
                 log.warning(_EDITED, name)
-                self.rounds.start_over()
-            with suppress(RunEnded), self._guard:
-                super().wait()
-                self._exchange(final=True)
+                self.rounds.drop_steps()
+            try:
+                with suppress(RunEnded), self._guard:
+                    self._flush()
+            except KeyboardInterrupt as cause:
+                self.abandon(cause)
+                raise
         super().close(at_exit=at_exit)
 
     @property
@@ -65,23 +73,31 @@ class LocalSession(Session):
     def _follow(self, done: Callable[[], bool]) -> None:
         super()._follow(done)
         if self.closed and self.participant.follower.stage is Weights.SOUND:
-            self.rounds.start_over()
+            self.rounds.drop_steps()
 
-    def _exchange(self, *, final: bool) -> None:
-        """A `final` one sends whatever has been taken, and leaves x itself in the model."""
+    def _do_what_is_due(self) -> None:
         rounds = self.rounds
-        if rounds.rejoin_due or (final and rounds.place.away):
-            self._rejoin()
-        due = final or rounds.update_due(self._end)
-        if due and rounds.place.taken and not (self.closed or self.at_end):
-            self._send()
-            if final or rounds.rejoin_due:
-                self._rejoin()
-        if final:
-            rounds.rejoin(wholly=True)
+        if rounds.rejoin_due:
+            self._take_broadcast()
+        if self._ends_by(rounds.step):
+            self._flush()
+        elif rounds.update_due(self._end):
+            self._send_update()
+            if rounds.rejoin_due:
+                self._take_broadcast()
         self.participant.follower.follow_batch_norms(rounds.step)
 
-    def _send(self) -> None:
+    def _flush(self) -> None:
+        """Send whatever has been taken, if the run still wants it, and put x in the model."""
+        rounds = self.rounds
+        if rounds.place.away or self.behind:
+            self._take_broadcast()
+        if rounds.place.taken and not (self.closed or self.at_end):
+            self._send_update()
+            self._take_broadcast()
+        rounds.drop_steps()
+
+    def _send_update(self) -> None:
         message = Upstream()
         self.rounds.leave(update := message.update)
         update.elastic = self.elastic
@@ -89,7 +105,7 @@ class LocalSession(Session):
         self.submit(Observation(None, 1.0, 0.0), message)
         self._sent = time.perf_counter()
 
-    def _rejoin(self) -> None:
+    def _take_broadcast(self) -> None:
         super().wait()
         sent, self._sent = self._sent, None
         self._exchange_seconds = 0.0 if sent is None else max(self.link.arrived - sent, 0.0)

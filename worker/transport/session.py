@@ -27,7 +27,7 @@ LoopState = dict[str, Tensor]
 
 @dataclass(slots=True)
 class _Guard:
-    """Holds the turn, and hands any exception to `fail` before letting go."""
+    """Holds the turn, and hands any exception to `fail`, once, before letting go."""
 
     turn: "threading.RLock"
     fail: Callable[[BaseException], None]
@@ -39,7 +39,7 @@ class _Guard:
 
     def __exit__(self, _kind: object, cause: BaseException | None, _traceback: object) -> None:
         try:
-            if cause is not None:
+            if cause is not None and self.depth == 1:
                 self.fail(cause)
         finally:
             self.depth -= 1
@@ -71,6 +71,12 @@ class Session:
     @property
     def at_end(self) -> bool:
         return self._ends_by(self.participant.round)
+
+    @property
+    def behind(self) -> bool:
+        """It must `wait` before its next step: a loop was cut short, or ended without its turn."""
+        contributor = self.participant.contributor
+        return self.interrupted or contributor.pending is not None or contributor.sequence is None
 
     @property
     def busy(self) -> bool:

@@ -171,6 +171,7 @@ class Update(google.protobuf.message.Message):
     SKETCH_FIELD_NUMBER: builtins.int
     ELASTIC_FIELD_NUMBER: builtins.int
     EXCHANGE_MICROSECONDS_FIELD_NUMBER: builtins.int
+    SKIPPED_STEPS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     sequence: builtins.int
     """Counts from 1 in each epoch."""
@@ -202,6 +203,8 @@ class Update(google.protobuf.message.Message):
     """Its loop follows the run's count of steps, so it would obey an Allowance."""
     exchange_microseconds: builtins.int
     """From the leaving of its previous update to the arrival of that one's broadcast, or 0."""
+    skipped_steps: builtins.int
+    """How many of its steps were skipped. `skipped` says that all were."""
     @property
     def vector(self) -> ef21.v1.vector_pb2.Vector:
         """The message c."""
@@ -261,9 +264,10 @@ class Update(google.protobuf.message.Message):
         sketch: ef21.v1.vector_pb2.Vector | None = ...,
         elastic: builtins.bool = ...,
         exchange_microseconds: builtins.int = ...,
+        skipped_steps: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "compression_error", b"compression_error", "sketch", b"sketch", "vector", b"vector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "bias_norm", b"bias_norm", "buffers", b"buffers", "compress_microseconds", b"compress_microseconds", "compression_error", b"compression_error", "compute_microseconds", b"compute_microseconds", "elastic", b"elastic", "epoch", b"epoch", "eta", b"eta", "exchange_microseconds", b"exchange_microseconds", "gradient_norm", b"gradient_norm", "idle", b"idle", "round", b"round", "scheduler_steps", b"scheduler_steps", "sequence", b"sequence", "sketch", b"sketch", "skipped", b"skipped", "step_sizes", b"step_sizes", "steps", b"steps", "vector", b"vector", "verify", b"verify", "weight_decays", b"weight_decays"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_compression_error", b"_compression_error", "bias_norm", b"bias_norm", "buffers", b"buffers", "compress_microseconds", b"compress_microseconds", "compression_error", b"compression_error", "compute_microseconds", b"compute_microseconds", "elastic", b"elastic", "epoch", b"epoch", "eta", b"eta", "exchange_microseconds", b"exchange_microseconds", "gradient_norm", b"gradient_norm", "idle", b"idle", "round", b"round", "scheduler_steps", b"scheduler_steps", "sequence", b"sequence", "sketch", b"sketch", "skipped", b"skipped", "skipped_steps", b"skipped_steps", "step_sizes", b"step_sizes", "steps", b"steps", "vector", b"vector", "verify", b"verify", "weight_decays", b"weight_decays"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_compression_error", b"_compression_error"]) -> typing.Literal["compression_error"] | None: ...
 
 global___Update = Update
