@@ -122,4 +122,4 @@ def extra_steps(pace: Pace, likeness: float) -> float:
     unlike = 1 - trust(likeness)
     staleness = pace.steps + (0.3 + 2.7 * unlike) * pace.lag
     scale = 1 + 3 * unlike
-    return math.pow((staleness + scale - 1) / scale, 0.15 + 0.4 * unlike)
+    return math.pow((staleness + scale - 1) / scale, 0.12 + 0.43 * unlike)

@@ -24,7 +24,7 @@ _ENTRIES_FOR_A_SIDE = 200
 _SPARSE_BITS, _FACTOR_BITS = 2, 4
 _CODED_BITS = {2: 2.2, 4: 3.6}
 """What such values take once coded."""
-_MOST_REST = 15
+_CLEAR_LOSS, _MOST_REST = 0.8, 15
 
 
 class Best(Compressor):
@@ -64,7 +64,7 @@ class Best(Compressor):
 
 
 class _Contest:
-    """One tensor's candidates. A clear loser rests for some rounds, which spares its time."""
+    """One tensor's candidates. One that keeps losing clearly rests ever longer, to spare time."""
 
     def __init__(self, slot: Slot, bits: float, setup: Setup) -> None:
         sides = sum(matrix_shape(slot))
@@ -79,7 +79,7 @@ class _Contest:
         if rank := min(rank, useful_rank(slot)):
             factorizer = Factorizer(replace(alone, value_bits=factor_bits), {0: rank}, 2)
             self._candidates.append(factorizer)
-        self._rests = [0] * len(self._candidates)
+        self._rests, self._last_rests = [0, 0], [0, 0]
 
     def hold(self, residual: Residual, share: float) -> Payload:
         entries: dict[int, Payload] = {}
@@ -93,17 +93,18 @@ class _Contest:
             return entries.popitem()[1]
         energies = {place: sum(map(_energy, payload)) for place, payload in entries.items()}
         loser, winner = sorted(energies, key=energies.__getitem__)
-        if energies[winner]:
-            lead = 1 - energies[loser] / energies[winner]
-            self._rests[loser] = min(int(2 * _MOST_REST * lead), _MOST_REST)
+        clear = energies[loser] < _CLEAR_LOSS * energies[winner]
+        self._rests[loser] = min(2 * self._last_rests[loser] + 1, _MOST_REST) if clear else 0
+        self._last_rests = list(self._rests)
         return entries[winner]
 
     def state(self) -> dict[str, Tensor]:
-        return self._candidates[-1].state() | {"rests": torch.tensor(self._rests, device="cpu")}
+        rests = torch.tensor([self._rests, self._last_rests], device="cpu")
+        return self._candidates[-1].state() | {"rests": rests}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         self._candidates[-1].load_state(state)
-        self._rests = state["rests"].tolist()
+        self._rests, self._last_rests = state["rests"].tolist()
 
 
 def _affordable(budget: float, size: int, value_bits: float) -> int:

@@ -17,7 +17,6 @@ _WORTH_CHANGING = 0.95
 _LEAST_SHARE, _SLOW = 0.25, 0.7
 """A worker that keeps up with more than the latter share is left alone: timings are noisy."""
 _UPLOADS_IN_AN_EXCHANGE = 2.5
-_COMPRESSIONS_IN_OVERHEAD = 2
 
 
 @dataclass
@@ -67,7 +66,8 @@ class Pacer:
         costs = [pacing.cost(timing, each, likeness) for each in (best, pace)]
         allowed = pace.steps <= pacing.most_steps(likeness)
         if not (self.reason and allowed) or costs[0] < _WORTH_CHANGING * costs[1]:
-            pace, self.reason = best, _explain(best, timing, likeness)
+            pace = best
+        self.reason = _explain(pace, timing, likeness)
         shares = {m: timing.step / max(t.timing.step, 1e-9) for m, t in self._timed.items()}
         slow = {m: share for m, share in shares.items() if share < _SLOW and pace.steps > 1}
         self.allowances = [encode(member, Shares(batch=share)) for member, share in slow.items()]
@@ -98,7 +98,7 @@ def _measure(update: HeldUpdate, before: _Timed | None, opened: float) -> Timing
         busy = update.compute_seconds + update.compress_seconds
         exchange = _UPLOADS_IN_AN_EXCHANGE * (update.arrived - opened - busy)
     step = update.compute_seconds / max(update.steps, 1)
-    return Timing(step, _COMPRESSIONS_IN_OVERHEAD * update.compress_seconds, max(exchange, 0.0))
+    return Timing(step, update.compress_seconds, max(exchange, 0.0))
 
 
 def _explain(pace: Pace, timing: Timing, likeness: float) -> str:

@@ -35,11 +35,11 @@ def test_each_tensor_goes_as_what_takes_more_of_it():
 
 def test_a_loser_gets_another_chance():
     best, kinds = compressors.create("best:0.75", LAYOUT), []
-    for seed in range(20):
+    for seed in range(3):
         error = low_rank_then_spiky(seed)
         payload = best.compress(Residual(error.flip(0) if seed else error))
         kinds.append(type(payload[1]))
-    assert (kinds[1], kinds[-1]) == (Factors, Sparse)
+    assert kinds == [Factors, Factors, Sparse]
 
 
 @pytest.mark.parametrize("bits", [0.25, 0.75, 1.5])

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from ef21.common.errors import RunEnded
@@ -99,14 +99,24 @@ class LocalSession(Session):
 
     def _send_update(self) -> None:
         message = Upstream()
-        self.rounds.leave(update := message.update)
+        with self._as_overhead():
+            self.rounds.leave(update := message.update)
         update.elastic = self.elastic
         update.exchange_microseconds = round(1e6 * self._exchange_seconds)
         self.submit(Observation(None, 1.0, 0.0), message)
         self._sent = time.perf_counter()
 
     def _take_broadcast(self) -> None:
-        super().wait()
+        with self._as_overhead():
+            super().wait()
+            self.rounds.rejoin()
         sent, self._sent = self._sent, None
         self._exchange_seconds = 0.0 if sent is None else max(self.link.arrived - sent, 0.0)
-        self.rounds.rejoin()
+
+    @contextmanager
+    def _as_overhead(self) -> Iterator[None]:
+        """Keep a block out of the steps' time. What it does not wait for is the round's cost."""
+        resumed, began, used = self._resumed, time.perf_counter(), time.thread_time()
+        yield
+        self._resumed = resumed + time.perf_counter() - began
+        self._overhead += time.thread_time() - used

@@ -67,6 +67,8 @@ class Session:
         self._guard = _Guard(threading.RLock(), self._fail)
         self._resumed = time.perf_counter()
         """When the loop began on its next update, plus the time that it has waited since."""
+        self._overhead = 0.0
+        """The seconds that the next update counts as compressing, beside its own."""
 
     @property
     def at_end(self) -> bool:
@@ -117,7 +119,8 @@ class Session:
             try:
                 due = participant.submit(observation, message, began, last=last)
                 message.update.compute_microseconds = round(1e6 * (began - self._resumed))
-                message.update.compress_microseconds = round(1e6 * (time.perf_counter() - began))
+                compressing, self._overhead = time.perf_counter() - began + self._overhead, 0.0
+                message.update.compress_microseconds = round(1e6 * compressing)
                 self.link.raise_if_stopping()
                 self.link.send(due)
             finally:
