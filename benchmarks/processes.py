@@ -68,7 +68,8 @@ class Crew:
         """Run `ef21 server`, and return the keywords with which an `ef21.Optimizer` joins it."""
         out = self.folder / "run"
         command = [EF21, "server", "--listen", address, "--out", out, *assignments(settings)]
-        self.start("master", [*command, *options], host, speaks=False)
+        cores = {"OMP_NUM_THREADS": len(os.sched_getaffinity(0))}
+        self.start("master", [*command, *options], host, cores, speaks=False)
         self.wait_until((out / "join.token").exists)
         return {"server": address, "token": out / "join.token"}
 

@@ -14,7 +14,7 @@ from ef21.common.methods.channel import Outbox
 from ef21.common.payload import Payload
 from ef21.common.protocol import vectors
 from ef21.common.settings.job import Job
-from ef21.common.settings.resolve import choose_downlink
+from ef21.common.settings.resolve import choose_downlink, choose_uplink
 from ef21.v1.vector_pb2 import Vector
 
 
@@ -27,12 +27,12 @@ def load_kernels(job: Job) -> None:
     kernels.all_finite(gradient)
     kernels.norms(gradient)
     # A user's own compressor may rely on its model, and a master does not have it.
-    uplink = job.method.uplink if compressors.is_built_in(job.method.uplink) else "dense"
+    uplink = choose_uplink(job) if compressors.is_built_in(job.method.uplink) else "dense"
     bits, adaptive = job.method.value_bits, job.step.adaptive
     outbox = Outbox(compressors.create(uplink, layout, value_bits=bits, adaptive_step=adaptive))
     outbox.measure = True
     outbox.send(Residual(torch.zeros_like(x), torch.zeros_like(x), gradient, 0.1))
-    replica = Replica(layout, job.step, x)
+    replica = Replica(layout, job.shared_step, x)
     downlink = choose_downlink(job, [job.method.uplink])
     downlink = downlink if compressors.is_built_in(downlink) else "exact"
     updates = [(0.5, _as_received(outbox.take(), layout))] * 2

@@ -7,6 +7,7 @@ Steps that are taken in between stay in y − anchor, and so belong to the next 
 """
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ef21.common.methods.base import Method
 
 SKETCH_SIZE, SKETCH_BITS = 256, 8
 _SAMPLES_IN_BUCKET = 64
+_BLOCK = 1 << 16
 
 
 class Excursion:
@@ -35,20 +37,28 @@ class Excursion:
 
     def leave(self, weight: float = 1.0) -> NDArray[np.float32]:
         """Add weight·Δ to e. Return Δ's sketch, whose angles to other sites' are about Δ's own."""
-        displacement = self._anchor.sub_(self._weights)
-        sample = displacement[..., self._places].numpy(force=True) * self._signs * weight
-        self._error.add_(displacement, alpha=weight)
-        self._anchor.copy_(self._weights)
+        ends = self._anchor[..., self._places], self._weights[..., self._places]
+        sample = torch.sub(*ends).numpy(force=True) * self._signs * weight
+        for anchor, weights, error in _blocks(self._anchor, self._weights, self._error):
+            error.add_(anchor.sub_(weights), alpha=weight)
+            anchor.copy_(weights)
         sketch: NDArray[np.float32] = sample.reshape(*sample.shape[:-1], SKETCH_SIZE, -1).sum(-1)
         return sketch
 
     def rejoin(self, x: Tensor, trust: float) -> None:
-        self._weights.sub_(self._anchor)
-        torch.sub(x.expand_as(self._error), self._error, alpha=trust, out=self._anchor)
-        self._weights.add_(self._anchor)
+        vectors = x.expand_as(self._error), self._anchor, self._weights, self._error
+        for shared, anchor, weights, error in _blocks(*vectors):
+            weights.sub_(anchor)
+            weights.add_(torch.sub(shared, error, alpha=trust, out=anchor))
 
     def stand_at(self, x: Tensor) -> None:
         self._weights.copy_(self._anchor.copy_(x))
 
     def forget(self) -> None:
         self._error.zero_()
+
+
+def _blocks(*vectors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Pieces that stay in a CPU's cache from one operation to the next."""
+    size = _BLOCK if vectors[0].is_cpu else vectors[0].shape[-1]
+    return zip(*(vector.split(size, -1) for vector in vectors), strict=True)

@@ -50,7 +50,7 @@ class StepSettings(Section):
     epsilon: float = Field(1e-8, gt=1e-30, le=1)
     """ε in their denominator."""
     fade: float = Field(0.0, ge=0, le=1)
-    """The share that every g_i, g and ĝ lose after each step. Defaults to 0.03 under those two."""
+    """What every g_i, g and ĝ lose in a step. Defaults to 0.01 under `adam`, 0.03 under `adamw`."""
 
     @property
     def adaptive(self) -> bool:

@@ -38,7 +38,7 @@ _BUILT_IN_DEFAULTS: dict[str, Choices] = {
 }
 _STEP_SIZES = {"sgd": 0.1, "nesterov": 0.1, "normalized": 0.05, "adam": 0.003, "adamw": 0.001}
 _PLAIN_MOMENTUM = ("ef21-sgdm", "sgdm", LOCAL_METHOD)
-_ADAMW_FADE = 0.03
+_FADES = {"adam": 0.01, "adamw": 0.03}
 """Faster fading loses the weak directions that a compressor takes many rounds to send."""
 _PAPER: Choices = {"method.init": "gradient", "method.value_bits": 32, "method.downlink": "exact"}
 
@@ -72,8 +72,8 @@ def resolve(choices: Choices, *, built_in: bool) -> Job:
         defaults["method.uplink"] = "dense"
     elif stated.method.name == "neolithic" and defaults.get("method.uplink", "auto") == "auto":
         defaults["method.uplink"] = "topk:1%"
-    if validate(defaults | choices).step.adaptive and not stated.preset and _can_fade(stated):
-        defaults["step.fade"] = _ADAMW_FADE
+    if not stated.preset and _can_fade(stated):
+        defaults["step.fade"] = _FADES.get((defaults | choices).get("step.rule", ""), 0.0)
     job = validate(defaults | choices)
     _check_combination(job)
     return job
