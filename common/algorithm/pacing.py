@@ -24,6 +24,8 @@ _LEAST_ETA, _ETA_POWER = 0.15, 1.3
 _SGD_HEADROOM = 1.2
 _MOST_UNLIKE_STEPS = 16
 _LAG_MARGIN = 1.2
+_MOST_LAG = 0.75
+"""Of a round, which leaves the link some time to spare."""
 _LADDER = sorted({base << shift for base in (1, 3) for shift in range(16)})
 
 
@@ -99,11 +101,15 @@ def most_steps(likeness: float) -> float:
 
 
 def fastest(timing: Timing, likeness: float) -> Pace:
-    """The pace that would reach a given loss soonest. A lag fills at most half of a round."""
+    """The pace that would reach a given loss soonest."""
     most = most_steps(likeness)
     covering = math.ceil(_LAG_MARGIN * timing.exchange / max(timing.step, 1e-9))
-    lengths = [steps for steps in sorted({*_LADDER, 2 * covering}) if 0 < steps <= most]
-    paces = (Pace(steps, lag) for steps in lengths for lag in (0, min(covering, steps // 2)))
+    paces = (
+        Pace(steps, lag)
+        for steps in sorted({*_LADDER, math.ceil(covering / _MOST_LAG)})
+        if 0 < steps <= most
+        for lag in (0, min(covering, int(_MOST_LAG * steps)))
+    )
     return min(paces, key=lambda pace: cost(timing, pace, likeness))
 
 

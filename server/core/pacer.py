@@ -13,7 +13,7 @@ from ef21.v1.round_pb2 import Allowance
 
 _NEWS = 0.3
 """The weight of one round in a running time."""
-_WORTH_CHANGING = 0.95
+_WORTH_CHANGING = 0.98
 _LEAST_SHARE, _SLOW = 0.25, 0.7
 """A worker that keeps up with more than the latter share is left alone: timings are noisy."""
 _UPLOADS_IN_AN_EXCHANGE = 2.5

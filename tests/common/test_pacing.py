@@ -52,7 +52,7 @@ def test_a_round_without_a_move_says_nothing_of_the_likeness():
     ("timing", "likeness", "pace"),
     [
         (Timing(step=10.0, overhead=0.1, exchange=0.2), ALIKE, Pace(1, 0)),
-        (Timing(step=0.01, overhead=0.002, exchange=0.1), ALIKE, Pace(24, 12)),
+        (Timing(step=0.01, overhead=0.002, exchange=0.1), ALIKE, Pace(16, 12)),
         (Timing(step=0.001, overhead=0.002, exchange=0.1), UNLIKE, Pace(16, 0)),
     ],
 )
@@ -63,7 +63,7 @@ def test_the_fastest_pace(timing, likeness, pace):
 @given(st.builds(Timing, seconds, seconds, seconds), st.floats(0, 4))
 def test_no_pace_is_out_of_bounds_or_slower_than_a_round_every_step(timing, likeness):
     pace = pacing.fastest(timing, likeness)
-    assert 2 * pace.lag <= pace.steps <= pacing.most_steps(likeness)
+    assert pace.lag / 0.75 <= pace.steps <= pacing.most_steps(likeness)
     assert pacing.cost(timing, pace, likeness) <= pacing.seconds_per_step(timing, Pace())
 
 
