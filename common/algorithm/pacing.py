@@ -23,7 +23,6 @@ _BAD_NEWS, _GOOD_NEWS = 0.3, 0.08
 _LEAST_ETA, _ETA_POWER = 0.15, 1.3
 _SGD_HEADROOM = 1.2
 _MOST_UNLIKE_STEPS = 16
-_LAG_MARGIN = 1.2
 _MOST_LAG = 0.75
 """Of a round, which leaves the link some time to spare."""
 _LADDER = sorted({base << shift for base in (1, 3) for shift in range(16)})
@@ -103,7 +102,7 @@ def most_steps(likeness: float) -> float:
 def fastest(timing: Timing, likeness: float) -> Pace:
     """The pace that would reach a given loss soonest."""
     most = most_steps(likeness)
-    covering = math.ceil(_LAG_MARGIN * timing.exchange / max(timing.step, 1e-9))
+    covering = math.ceil(timing.exchange / max(timing.step, 1e-9))
     paces = (
         Pace(steps, lag)
         for steps in sorted({*_LADDER, math.ceil(covering / _MOST_LAG)})

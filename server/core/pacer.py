@@ -15,7 +15,11 @@ _NEWS = 0.3
 """The weight of one round in a running time."""
 _WORTH_CHANGING = 0.98
 _LEAST_SHARE, _SLOW = 0.25, 0.7
-"""A worker that keeps up with more than the latter share is left alone: timings are noisy."""
+_SLOW_ROUNDS, _RECENT_ROUNDS = 3, 8
+"""A worker is slow if it has kept up with under `_SLOW` of the pace in all its recent rounds.
+
+Steps that are left out cost accuracy, so a processor that is only busy now and then is waited for.
+"""
 _UPLOADS_IN_AN_EXCHANGE = 2.5
 
 
@@ -25,8 +29,8 @@ class _Timed:
     elastic: bool
     held: float
     """How long its last update waited here for the others."""
-    is_first: bool
-    """A first round includes imports and compiling, so the second replaces it."""
+    recent: list[float]
+    """Its last rounds' times for a step."""
 
 
 class Pacer:
@@ -50,27 +54,30 @@ class Pacer:
         for name, update in held.items():
             before = self._timed.get(member := members[name].id)
             timing = _measure(update, before, opened)
-            if before is not None and not before.is_first:
+            recent = [*(before.recent if before else ()), timing.step][-_RECENT_ROUNDS:]
+            # A first round includes imports and compiling, so the second replaces it.
+            if before is not None and len(before.recent) > 1:
                 pairs = zip(before.timing, timing, strict=True)
                 timing = Timing(*(old + _NEWS * (new - old) for old, new in pairs))
-            self._timed[member] = _Timed(
-                timing, update.elastic, now - update.arrived, before is None
-            )
+            self._timed[member] = _Timed(timing, update.elastic, now - update.arrived, recent)
         self._timed = {member: timed for member, timed in self._timed.items() if member in active}
 
     def choose(self, course: Course) -> Course:
         if not self._timed:
             return course
-        timing, likeness = self._joint_timing(), course.assumed_likeness
+        slow = self._slow()
+        timing, likeness = self._joint_timing(slow), course.assumed_likeness
         best, pace = pacing.fastest(timing, likeness), course.pace
         costs = [pacing.cost(timing, each, likeness) for each in (best, pace)]
         allowed = pace.steps <= pacing.most_steps(likeness)
         if not (self.reason and allowed) or costs[0] < _WORTH_CHANGING * costs[1]:
             pace = best
         self.reason = _explain(pace, timing, likeness)
-        shares = {m: timing.step / max(t.timing.step, 1e-9) for m, t in self._timed.items()}
-        slow = {m: share for m, share in shares.items() if share < _SLOW and pace.steps > 1}
-        self.allowances = [encode(member, Shares(batch=share)) for member, share in slow.items()]
+        self.allowances = [
+            encode(member, Shares(batch=timing.step / step))
+            for member, step in slow.items()
+            if pace.steps > 1 and timing.step < step
+        ]
         self._steps = pace.steps
         return replace(course, pace=pace)
 
@@ -81,14 +88,26 @@ class Pacer:
         self._announced = self._steps
         return f"local_steps = {self._steps}: {self.reason}"
 
-    def _joint_timing(self) -> Timing:
-        """A step takes as long as it does the slowest worker that cannot leave some out."""
-        each = self._timed.values()
-        steps, overheads, exchanges = zip(*(timed.timing for timed in each), strict=True)
-        rigid = [timed.timing.step for timed in each if not timed.elastic]
-        least = max(min(steps), _LEAST_SHARE * max(steps), *rigid)
-        step = max(own for own in (least, *steps) if _SLOW * own <= least)
-        return Timing(step, max(overheads), max(exchanges))
+    def _slow(self) -> dict[int, float]:
+        """The time for a step of each worker that should leave some out."""
+        fastest = min(timed.timing.step for timed in self._timed.values())
+        return {
+            member: timed.timing.step
+            for member, timed in self._timed.items()
+            if timed.elastic
+            and len(timed.recent) >= _SLOW_ROUNDS
+            and _SLOW * min(timed.recent) > fastest
+        }
+
+    def _joint_timing(self, slow: Mapping[int, float]) -> Timing:
+        """A step takes as long as it does the slowest worker that takes them all."""
+        each = [
+            timed.timing._replace(step=_LEAST_SHARE * slow[member])
+            if member in slow
+            else timed.timing
+            for member, timed in self._timed.items()
+        ]
+        return Timing(*map(max, zip(*each, strict=True)))
 
 
 def _measure(update: HeldUpdate, before: _Timed | None, opened: float) -> Timing:

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,11 @@ import ef21
 from ef21.common import methods
 from ef21.common.algorithm import pacing
 from ef21.common.algorithm.excursion import Excursion
+from ef21.common.algorithm.outer import Course
 from ef21.common.algorithm.pacing import Pace, Timing
 from ef21.common.layout import Layout
+from ef21.server.core.pacer import Pacer
+from ef21.server.core.roster import Member
 
 ALIKE, UNLIKE = 1.3, 0.3
 seconds = st.floats(1e-5, 100)
@@ -52,7 +57,7 @@ def test_a_round_without_a_move_says_nothing_of_the_likeness():
     ("timing", "likeness", "pace"),
     [
         (Timing(step=10.0, overhead=0.1, exchange=0.2), ALIKE, Pace(1, 0)),
-        (Timing(step=0.01, overhead=0.002, exchange=0.1), ALIKE, Pace(16, 12)),
+        (Timing(step=0.01, overhead=0.002, exchange=0.115), ALIKE, Pace(16, 12)),
         (Timing(step=0.001, overhead=0.002, exchange=0.1), UNLIKE, Pace(16, 0)),
     ],
 )
@@ -88,3 +93,21 @@ def test_on_unlike_data_a_rate_that_suits_the_pooled_batch_is_safe():
 def test_settings_that_cannot_hold_are_refused(settings, cause):
     with pytest.raises(ef21.InputError, match=cause):
         ef21.simulate(settings)
+
+
+@pytest.mark.parametrize(("seconds", "percents"), [([2, 2, 2, 2], [50]), ([3, 1, 3, 3], [])])
+def test_only_a_worker_that_is_always_slow_leaves_out_steps(seconds, percents):
+    pacer, members = Pacer(), {"a": Member(1, 0), "b": Member(2, 0)}
+    facts = {
+        "steps": 1,
+        "elastic": True,
+        "arrived": 0,
+        "compress_seconds": 9,
+        "exchange_seconds": 0,
+    }
+    for slower in seconds:
+        times = {"a": 1, "b": slower}
+        held = {name: SimpleNamespace(compute_seconds=t, **facts) for name, t in times.items()}
+        pacer.observe(held, members, 0, 0)
+        pacer.choose(Course(Pace(8)))
+    assert [allowance.batch_percent for allowance in pacer.allowances] == percents
