@@ -13,7 +13,6 @@ from ef21.cli.units import format_bytes, format_duration
 from ef21.common import tally
 from ef21.common.algorithm import pacing
 from ef21.common.errors import InputError
-from ef21.common.settings.resolve import LOCAL_BITS
 
 _SEGMENT_BYTES = 1448
 _HEADER_BYTES = 66
@@ -88,7 +87,7 @@ def forecast(run: Run, line: Line) -> Forecast:
     here, own = _measure(run)
     assert run.summary is not None
     size = run.summary.parameters
-    sparse = own if run.takes_local_steps else (size * LOCAL_BITS[0] / 8, size * LOCAL_BITS[1] / 8)
+    sparse = own if run.takes_local_steps else [size * bits / 8 for bits in pacing.LOCAL_BITS]
     usual, timing = (
         here._replace(exchange=here.exchange + line.exchange_seconds(*sizes))
         for sizes in (own, sparse)

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from ef21.common.limits import MAX_AUTO_STEPS
 
+LOCAL_BITS = 0.75, 1.1
+"""What the compressor `auto` spends on each weight in a round, up and down."""
 FIRST_AUTO_STEPS = 8
 """Safe on any data, and long enough to measure."""
 

@@ -7,6 +7,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from ef21.common import compressors, methods
+from ef21.common.algorithm.pacing import LOCAL_BITS
 from ef21.common.errors import InputError
 from ef21.common.methods.ef21 import Ef21Sgdm
 from ef21.common.settings.choices import Choices, flatten
@@ -15,8 +16,6 @@ from ef21.common.settings.section import Section
 
 LOSSLESS_DOWNLINKS = ("exact", "dense")
 _MATCHED_DOWNLINK = "matched:1.25"
-LOCAL_BITS = 0.75, 1.1
-"""What `auto` spends on each weight, up and down, in a round of local steps."""
 _LOCAL_UPLINK, _LOCAL_DOWNLINK = (f"best:{bits}" for bits in LOCAL_BITS)
 
 _TOP_K: Choices = {"rounds": 500, "method.uplink": "topk:1%"}
