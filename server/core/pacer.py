@@ -1,5 +1,6 @@
 """`method.local_steps = "auto"` on a live master: timing the workers, and choosing their pace."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -42,6 +43,8 @@ class Pacer:
         """Of the slow workers, who take fewer steps in a round."""
         self.reason = ""
         self._steps = self._announced = 0
+        self._least_likeness = math.inf
+        """Long rounds make unlike sites look alike, so a rise in the likeness is not believed."""
 
     def observe(
         self,
@@ -65,8 +68,8 @@ class Pacer:
     def choose(self, course: Course) -> Course:
         if not self._timed:
             return course
-        slow = self._slow()
-        timing, likeness = self._joint_timing(slow), course.assumed_likeness
+        likeness = self._least_likeness = min(self._least_likeness, course.assumed_likeness)
+        timing = self._joint_timing(slow := self._slow())
         best, pace = pacing.fastest(timing, likeness), course.pace
         costs = [pacing.cost(timing, each, likeness) for each in (best, pace)]
         allowed = pace.steps <= pacing.most_steps(likeness)

@@ -111,3 +111,13 @@ def test_only_a_worker_that_is_always_slow_leaves_out_steps(seconds, percents):
         pacer.observe(held, members, 0, 0)
         pacer.choose(Course(Pace(8)))
     assert [allowance.batch_percent for allowance in pacer.allowances] == percents
+
+
+def test_rounds_stay_short_once_the_sites_have_been_seen_to_differ():
+    facts = {"steps": 1, "elastic": False, "compress_seconds": 0, "exchange_seconds": 1}
+    held = {"a": SimpleNamespace(compute_seconds=0.001, arrived=1, **facts)}
+    pacer, lengths = Pacer(), []
+    for likeness in (ALIKE, UNLIKE, ALIKE):
+        pacer.observe(held, {"a": Member(1, 0)}, 0, 1)
+        lengths.append(pacer.choose(Course(Pace(8), likeness)).pace.steps)
+    assert lengths == [512, 16, 16]
